@@ -1,0 +1,1 @@
+"""Smaller and faster PyTorch models, by rewriting their torch.fx graph."""

@@ -1,0 +1,1 @@
+"""Tensor-to-tensor mathematics. Nothing here knows a graph."""

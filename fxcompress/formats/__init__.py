@@ -1,0 +1,1 @@
+"""Number formats and memory layouts of compressed tensors."""

@@ -1,0 +1,173 @@
+"""What a quantized weight and a quantized activation mean, apart from any memory layout."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+GROUP_MULTIPLE = 16
+"""Groups hold whole vectors on every instruction set."""
+
+ACTIVATION_LIMIT = 127
+"""Activation codes lie in [-127, 127], so that a code can be negated."""
+
+SMALLEST_PEAK = 2.0**-119
+"""The floor under a group's largest activation, which keeps its scale and the inverse normal numbers."""
+
+_SIZE = r"([1-9]\d{0,9})"
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def in_groups(values: Tensor, group: int) -> Tensor:
+    """Split the last axis into [groups, group], padding a ragged last group with zeros."""
+    missing = -values.shape[-1] % group
+    return (F.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, group))
+
+
+def _check_group(group: int | None) -> None:
+    if group is not None and (group <= 0 or group % GROUP_MULTIPLE):
+        raise ValueError(f"a group must be a positive multiple of {GROUP_MULTIPLE}, not {group}")
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """The shape and number format of a weight. Ops take its text form: "768x3072 int4/64 asymmetric"."""
+
+    rows: int
+    columns: int
+    bits: int
+    group: int | None = None
+    """Columns that share a scale. None is one scale per row."""
+    symmetric: bool = True
+    balanced: bool = False
+    """Whether a `Balance` comes with the codes."""
+
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8):
+            raise ValueError(f"weights have 4 or 8 bits, not {self.bits}")
+        _check_group(self.group)
+
+    @classmethod
+    @functools.lru_cache(maxsize=4096)
+    def parse(cls, text: str) -> Self:
+        found = re.fullmatch(rf"{_SIZE}x{_SIZE} int(\d)(?:/{_SIZE})?( asymmetric)?( balanced)?", text)
+        if not found:
+            raise ValueError(f"{text!r} is not a weight format such as '768x3072 int4/64 asymmetric'")
+        rows, columns, bits, group, asymmetric, balanced = found.groups()
+        return cls(int(rows), int(columns), int(bits), int(group) if group else None, not asymmetric, bool(balanced))
+
+    @property
+    def scheme(self) -> str:
+        """The text form without the shape."""
+        group = f"/{self.group}" if self.group else ""
+        return f"int{self.bits}{group}" + " asymmetric" * (not self.symmetric) + " balanced" * self.balanced
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns} {self.scheme}"
+
+    @property
+    def group_width(self) -> int:
+        return min(self.group or self.columns, self.columns)
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.columns, self.group_width)
+
+    @property
+    def midpoint(self) -> int:
+        """The code for zero in a symmetric format."""
+        return 1 << (self.bits - 1)
+
+
+@dataclass(frozen=True)
+class ActivationFormat:
+    """How a linear op rounds its input. Ops take its text form: "float", "int8" (per token) or "int8/64"."""
+
+    quantized: bool
+    group: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_group(self.group)
+
+    @classmethod
+    @functools.lru_cache(maxsize=256)
+    def parse(cls, text: str) -> Self:
+        found = re.fullmatch(rf"float|int8(?:/{_SIZE})?", text)
+        if not found:
+            raise ValueError(f"{text!r} is not an activation format: use 'float', 'int8' or, in groups, 'int8/64'")
+        return cls(text != "float", int(found[1]) if found[1] else None)
+
+    def __str__(self) -> str:
+        return "float" if not self.quantized else f"int8/{self.group}" if self.group else "int8"
+
+    def round(self, x: Tensor) -> Tensor:
+        """The float32 values that this format holds for `x`. A NaN or an infinity turns its group into NaN."""
+        if not self.quantized:
+            return x
+        width = x.shape[-1]
+        grouped = in_groups(x, min(self.group or width, width))
+        peak = grouped.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
+        codes = (grouped * (torch.full_like(peak, ACTIVATION_LIMIT) / peak)).round()
+        return (codes * (peak / ACTIVATION_LIMIT)).flatten(-2)[..., :width]
+
+
+class Balance(NamedTuple):
+    """Moves the offset and the outlier channels of a layer's input out of the way of rounding.
+
+    x @ W.T equals ((x - centre) * gain) @ (W / gain).T + shift, where shift is W @ centre. All three are float32.
+    """
+
+    centre: Tensor
+    gain: Tensor
+    shift: Tensor
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """The weight (codes - zeros) * scales, times the balance's gain if it has one."""
+
+    format: WeightFormat
+    codes: Tensor
+    """uint8 [rows, columns], one code to a byte."""
+    scales: Tensor
+    """bfloat16 [rows, groups]: half the size of float32, with the same range."""
+    zeros: Tensor | None = None
+    """uint8 [rows, groups], or None where the format is symmetric."""
+    balance: Balance | None = None
+
+    def grid_values(self) -> Tensor:
+        """The float32 values of the codes, which multiply a balanced input."""
+        zeros = self.format.midpoint if self.zeros is None else self.zeros[..., None]
+        values = in_groups(self.codes, self.format.group_width).float().sub_(zeros).mul_(self.scales[..., None])
+        return values.flatten(1)[:, : self.format.columns]
+
+    def dequantize(self) -> Tensor:
+        """The float32 weight that this stands for."""
+        values = self.grid_values()
+        return values if self.balance is None else values.mul_(self.balance.gain)
+
+    def linear(self, x: Tensor, activations: ActivationFormat) -> Tensor:
+        """The float32 product of a float32 input with this weight."""
+        if self.balance is None:
+            return F.linear(activations.round(x), self.grid_values())
+        centre, gain, shift = self.balance
+        return F.linear(activations.round((x - centre) * gain), self.grid_values(), shift)
+
+
+def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast float32 results. Finite ones stop at float16's limit, which rounding error alone could pass."""
+    if dtype == torch.float16:
+        limit = torch.finfo(dtype).max
+        values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
+    return values.to(dtype)

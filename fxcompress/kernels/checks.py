@@ -1,0 +1,34 @@
+"""What each op asks of its arguments. Kernels work on raw pointers, so nothing reaches one unchecked."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _check_float(dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"quantized ops work in float32, float16 and bfloat16, not {dtype}")
+
+
+def check_linear(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat, activations: ActivationFormat) -> None:
+    _check_float(dtype)
+    if not shape or shape[-1] != format.columns:
+        raise ValueError(f"a '{format}' weight takes inputs of width {format.columns}, not of shape {list(shape)}")
+    if format.group and activations.group and format.group != activations.group:
+        raise ValueError(f"'{activations}' activations must have the same group as their '{format}' weight")
+
+
+def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat) -> None:
+    if bias.dtype != dtype or bias.shape != (format.rows,):
+        raise ValueError(f"the bias must be {dtype} [{format.rows}], not {bias.dtype} {list(bias.shape)}")
+
+
+def check_embedding(indices: Tensor, dtype: torch.dtype) -> None:
+    _check_float(dtype)
+    if indices.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"indices must be int64 or int32, not {indices.dtype}")

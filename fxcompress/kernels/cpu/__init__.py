@@ -1,0 +1,1 @@
+"""CPU kernels, generated as LLVM vector code for the host."""

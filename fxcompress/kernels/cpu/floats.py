@@ -1,0 +1,64 @@
+"""Load and store float32 vectors from memory of any float type.
+
+The conversions are integer code because LLVM's own call a C runtime on processors that lack the instructions.
+"""
+
+import torch
+
+from fxcompress.kernels.cpu.vector import F32, I16, I32, Code, Pointer, Value
+
+MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+_HALF_INFINITY = 0x7C00
+_HALF_SMALLEST_NORMAL = 0x0400
+_HALF_REBIAS = (127 - 15) << 23
+_HALF_MAX_AS_FLOAT = 0x477FE000
+_ONE_HALF = 0x3F000000
+
+
+def _from_half(half: Value) -> Value:
+    magnitude = half & 0x7FFF
+    normal = (magnitude << 13) + _HALF_REBIAS
+    bits = (magnitude >= _HALF_INFINITY).where(normal + _HALF_REBIAS, normal)
+    bits = (magnitude < _HALF_SMALLEST_NORMAL).where((magnitude.to(F32) * 2.0**-24).view(I32), bits)
+    return bits | ((half & 0x8000) << 16)
+
+
+def _drop_bits(bits: Value, count: int) -> Value:
+    """Shift right, rounding to the nearest even."""
+    return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
+
+
+def _to_half(bits: Value) -> Value:
+    magnitude = bits & MAGNITUDE
+    normal = _drop_bits(magnitude.min(_HALF_MAX_AS_FLOAT) - _HALF_REBIAS, 13)
+    # Next to 0.5, float32's spacing is that of the subnormal halves, so the addition does the rounding.
+    subnormal = (magnitude.view(F32) + 0.5).view(I32) - _ONE_HALF
+    half = (magnitude < _HALF_REBIAS + (_HALF_SMALLEST_NORMAL << 13)).where(subnormal, normal)
+    special = (magnitude - _INFINITY).min(1) | _HALF_INFINITY
+    return (magnitude >= _INFINITY).where(special, half) | ((bits >> 16) & 0x8000)
+
+
+def _to_bfloat(bits: Value) -> Value:
+    is_nan = (bits & MAGNITUDE) > _INFINITY
+    return is_nan.where((bits >> 16) | 1, _drop_bits(bits, 16))
+
+
+class Floats:
+    """An array of `dtype`, read and written as float32."""
+
+    def __init__(self, code: Code, address: Value, dtype: torch.dtype) -> None:
+        self._start: Pointer = code.pointer(address, F32 if dtype == torch.float32 else I16)
+        self._dtype = dtype
+
+    def load(self, offset: Value, lanes: int | None, count: Value | None = None) -> Value:
+        stored = (self._start + offset).load(lanes, count)
+        if self._dtype == torch.float32:
+            return stored
+        bits = stored.to(I32, signed=False)
+        return (_from_half(bits) if self._dtype == torch.float16 else bits << 16).view(F32)
+
+    def store(self, offset: Value, values: Value, count: Value | None = None) -> None:
+        if self._dtype != torch.float32:
+            values = (_to_half if self._dtype == torch.float16 else _to_bfloat)(values.view(I32)).to(I16)
+        (self._start + offset).store(values, count)

@@ -1,0 +1,116 @@
+"""Launch the linear kernel: check the arguments, cut the work into tasks, and call it."""
+
+import functools
+import math
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxcompress.formats.quantized import ActivationFormat, WeightFormat, ceil_div, round_up
+from fxcompress.formats.tiles import LINE, check_packed, layout_of
+from fxcompress.kernels.checks import check_bias, check_linear
+from fxcompress.kernels.cpu.activations import LONGEST_SEGMENT, InputCoding
+from fxcompress.kernels.cpu.jit import Kernel, scratch
+from fxcompress.kernels.cpu.linear_kernel import POINTERS, LinearVariant, Schedule, generate_linear
+from fxcompress.kernels.cpu.targets import Target, host_target
+from fxcompress.kernels.cpu.weights import WeightCoding, weight_arguments
+
+_STAGED_BYTES = 256 << 10
+"""Staged tokens per task: with a block of weights, they stay in a level 2 cache."""
+
+_SMALLEST_BATCH = 48
+"""Tokens that share one pass over the weights, however wide they are."""
+
+_TASK_PRODUCTS = 1 << 17
+"""Multiply-adds that pay for waking a thread."""
+
+_STAGING_COST, _STREAMING_COST = 32, 16
+"""Staging one input, and fetching one weight, in multiply-adds."""
+
+_pack_pointers = struct.Struct(f"{len(POINTERS)}Q").pack
+
+
+def linear_variant(
+    target: Target, format: WeightFormat, activations: ActivationFormat, dtype: torch.dtype, tokens: int
+) -> LinearVariant:
+    weight = WeightCoding.of(format)
+    grouped = activations.group is not None and activations.group < format.columns
+    segment = weight.group or (activations.group if grouped else None) or LONGEST_SEGMENT
+    if segment > LONGEST_SEGMENT:
+        raise ValueError(f"a group holds at most {LONGEST_SEGMENT} values, not {segment}")
+    weight = weight._replace(chunk=math.gcd(weight.chunk, segment))
+    variant = LinearVariant(target, weight, InputCoding(activations.quantized, grouped, segment), dtype, None)
+    return variant._replace(lone_tile=tokens) if 0 < tokens <= variant.tile.tokens else variant
+
+
+def _schedule(variant: LinearVariant, format: WeightFormat, tokens: int, threads: int) -> Schedule:
+    tile, depth = variant.tile, layout_of(format).depth
+    block_rows = tile.vectors * variant.target.lanes
+    blocks = ceil_div(format.rows, block_rows)
+    tasks = max(1, min(threads, tokens * format.rows * depth // _TASK_PRODUCTS))
+    token_bytes = variant.inputs.bytes_per_token(depth)
+    most_tokens = max(_STAGED_BYTES // token_bytes, _SMALLEST_BATCH)
+
+    def task_cost(split: tuple[int, int]) -> int:
+        task_tokens, task_rows = ceil_div(tokens, split[0]), ceil_div(blocks, split[1]) * block_rows
+        passes = ceil_div(task_tokens, most_tokens)
+        return task_tokens * (task_rows + _STAGING_COST) + passes * task_rows * _STREAMING_COST
+
+    most_token_parts = 1 if variant.lone_tile else tasks
+    splits = [(parts, min(blocks, tasks // parts)) for parts in range(1, most_token_parts + 1)]
+    token_parts, row_parts = min(splits, key=task_cost)
+    task_tokens = max(1, ceil_div(tokens, token_parts))
+    batch_tokens = round_up(ceil_div(task_tokens, ceil_div(task_tokens, most_tokens)), tile.tokens)
+    task_bytes = round_up(4 * depth + batch_tokens * token_bytes, 2 * LINE)
+    return Schedule(tokens, token_parts, row_parts, batch_tokens, token_bytes, task_bytes)
+
+
+@functools.cache
+def _kernel(variant: LinearVariant) -> Kernel:
+    return Kernel(generate_linear(variant), variant.target)
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    tasks: int
+    sizes: bytes
+    scratch_bytes: int
+    format: WeightFormat
+    weight_shape: tuple[int]
+    bias_shape: tuple[int]
+    out_shape: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=8192)
+def _launch(shape: torch.Size, dtype: torch.dtype, format_text: str, activations_text: str, threads: int) -> _Launch:
+    """All that follows from shapes and formats, worked out once."""
+    format, activations = WeightFormat.parse(format_text), ActivationFormat.parse(activations_text)
+    check_linear(shape, dtype, format, activations)
+    tokens = math.prod(shape[:-1])
+    variant = linear_variant(host_target(), format, activations, dtype, tokens)
+    schedule = _schedule(variant, format, tokens, threads)
+    sizes = (*schedule, *weight_arguments(format))
+    tasks = schedule.token_parts * schedule.row_parts
+    shapes = (layout_of(format).nbytes,), (format.rows,), (*shape[:-1], format.rows)
+    packed_sizes = struct.pack(f"{len(sizes)}q", *sizes)
+    return _Launch(_kernel(variant), tasks, packed_sizes, tasks * schedule.task_bytes, format, *shapes)
+
+
+def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str, activations: str) -> Tensor:
+    dtype = x.dtype
+    launch = _launch(x.shape, dtype, format, activations, torch.get_num_threads())
+    kernel, tasks, sizes, scratch_bytes, parsed, weight_shape, bias_shape, out_shape = launch
+    if weight.shape != weight_shape or weight.dtype is not torch.uint8:
+        check_packed(weight, parsed)
+    bias_address = 0
+    if bias is not None:
+        if bias.shape != bias_shape or bias.dtype is not dtype:
+            check_bias(bias, dtype, parsed)
+        bias = bias.contiguous()
+        bias_address = bias.data_ptr()
+    x, weight, out = x.contiguous(), weight.contiguous(), x.new_empty(out_shape)
+    addresses = x.data_ptr(), weight.data_ptr(), bias_address, out.data_ptr(), scratch.reserve(scratch_bytes)
+    kernel.run(tasks, _pack_pointers(*addresses) + sizes)
+    return out

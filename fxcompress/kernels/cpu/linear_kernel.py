@@ -1,0 +1,125 @@
+"""Generate the linear kernel: the loops over tasks, blocks and tiles, and the epilogue.
+
+A task owns a range of tokens and a range of weight rows. It stages a cache-sized batch of its tokens in private
+scratch, then walks its weights once for that batch. Tasks share nothing, so they never wait for each other.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from fxcompress.formats.tiles import LINE, PANEL
+from fxcompress.kernels.cpu.activations import InputCoding, InputTile, stage_token
+from fxcompress.kernels.cpu.floats import Floats
+from fxcompress.kernels.cpu.products import TILES_PER_FETCH, Lookahead, TileProduct
+from fxcompress.kernels.cpu.targets import Target, Tile
+from fxcompress.kernels.cpu.vector import F32, I8, Code, Pointer, Value
+from fxcompress.kernels.cpu.weights import WEIGHT_ARGUMENTS, PackedWeight, WeightCoding
+
+POINTERS = ("x", "weight", "bias", "out", "scratch")
+
+
+class Schedule(NamedTuple):
+    """How one call is cut into tasks."""
+
+    tokens: int
+    token_parts: int
+    row_parts: int
+    batch_tokens: int
+    token_bytes: int
+    task_bytes: int
+
+
+class LinearVariant(NamedTuple):
+    """Everything that is compiled into a linear kernel."""
+
+    target: Target
+    weight: WeightCoding
+    inputs: InputCoding
+    dtype: torch.dtype
+    lone_tile: int | None
+    """The number of tokens, where they all fit one tile. None takes any number."""
+
+    @property
+    def tile(self) -> Tile:
+        return self.target.integer_tile if self.inputs.quantized else self.target.float_tile
+
+
+def generate_linear(variant: LinearVariant) -> Code:
+    code = Code()
+    arguments = code.arguments((*POINTERS, *Schedule._fields, *WEIGHT_ARGUMENTS))
+    with code.tasks() as task:
+        _Task(code, variant, arguments, task).emit()
+    return code
+
+
+def _share(total: Value, unit: int, part: Value, parts: Value) -> tuple[Value, Value]:
+    """The bounds of one of `parts` near-equal shares of `total`, cut at multiples of `unit`."""
+    units = (total + (unit - 1)) // unit
+    return units * part // parts * unit, total.min(units * (part + 1) // parts * unit)
+
+
+class _Task:
+    def __init__(self, code: Code, variant: LinearVariant, arguments: Mapping[str, Value], task: Value) -> None:
+        self.code, self.variant, self.arguments, self.task = code, variant, arguments, task
+        self.weight = PackedWeight(code, variant.weight, arguments)
+        self.x, self.bias, self.out = (Floats(code, arguments[name], variant.dtype) for name in ("x", "bias", "out"))
+        self.height, self.lanes = variant.tile.tokens, variant.target.lanes
+        self.block_rows = variant.tile.vectors * self.lanes
+        self.results = code.stack(F32, self.height * self.block_rows)
+        scratch = code.pointer(arguments["scratch"], I8) + task * arguments["task_bytes"]
+        self.row, self.staged = scratch.cast(F32), scratch + self.weight.depth * 4
+
+    def emit(self) -> None:
+        code, arguments, row_parts = self.code, self.arguments, self.arguments["row_parts"]
+        first_token, end_token = _share(arguments["tokens"], 1, self.task // row_parts, arguments["token_parts"])
+        first_row, end_row = _share(self.weight.rows, self.block_rows, self.task % row_parts, row_parts)
+        with code.loop(first_token, end_token, arguments["batch_tokens"]) as batch:
+            count = arguments["batch_tokens"].min(end_token - batch)
+            with code.loop(0, count, self.height) as offset:
+                tokens = (count - offset).min(self.height)
+                with code.loop(0, tokens) as token:
+                    first = (batch + offset + token) * self.weight.columns
+                    stage_token(code, self.weight, self.x, first, self._inputs(offset, tokens), token, self.row)
+            with code.loop(first_row, end_row, self.block_rows) as block:
+                self._block(block, batch, count)
+
+    def _inputs(self, offset: Value, tokens: Value | int) -> InputTile:
+        start = self.staged + offset * self.arguments["token_bytes"]
+        return InputTile(start, tokens, self.weight.depth, self.variant.inputs)
+
+    def _block(self, block: Value, batch: Value, count: Value) -> None:
+        code, weight, lone_tile = self.code, self.weight, self.variant.lone_tile
+        # A ragged last block repeats the last panel, and the epilogue drops those results.
+        panels = [(block + row).min((weight.rows - 1) & -PANEL) for row in range(0, self.block_rows, PANEL)]
+        rows = [panel + lane for panel in panels for lane in range(0, PANEL, self.lanes)]
+        tiles = ((count + (self.height - 1)) // self.height).max(TILES_PER_FETCH)
+        stride = code.index(LINE * len(panels)) // tiles
+        share = weight.panel_bytes // LINE * stride
+        with code.loop(0, count, self.height) as offset:
+            tokens = (count - offset).min(self.height)
+            next_block = weight.codes(block + self.block_rows)
+            lookahead = None if lone_tile else Lookahead(next_block + offset // self.height * share, stride)
+            for height in [lone_tile] if lone_tile else range(1, self.height + 1):
+                with code.when(tokens.equals(height)):
+                    inputs = self._inputs(offset, height)
+                    TileProduct(code, self.variant.target, weight, rows, inputs, height, self.results, lookahead).emit()
+            self._epilogue(self._inputs(offset, tokens), tokens, batch + offset, block)
+
+    def _epilogue(self, inputs: InputTile, tokens: Value, first_token: Value, block: Value) -> None:
+        code, lanes, weight = self.code, self.lanes, self.weight
+        addend: Pointer = code.stack(F32, lanes)
+
+        def finish(offset: Value, count: Value | None) -> None:
+            row = block + offset
+            addend.store(weight.shift.load(row, lanes) if weight.coding.balanced else code.constant(0, F32, lanes))
+            with code.when(self.arguments["bias"] > 0):
+                addend.store(addend.load(lanes) + self.bias.load(row, lanes, count))
+            with code.loop(0, tokens) as token:
+                values = (self.results + token * self.block_rows + offset).load(lanes)
+                if inputs.coding.quantized and not inputs.coding.grouped:
+                    values *= inputs.scale(token, code.index(0)).load()
+                self.out.store((first_token + token) * weight.rows + row, values + addend.load(lanes), count)
+
+        code.for_vectors((weight.rows - block).min(self.block_rows), lanes, finish)

@@ -1,0 +1,142 @@
+"""Generate the inner loops of a linear op: one tile of tokens times one block of weight rows."""
+
+import itertools
+from dataclasses import dataclass
+
+from fxcompress.formats.quantized import ceil_div
+from fxcompress.formats.tiles import LINE, PANEL
+from fxcompress.kernels.cpu.activations import RUN, InputTile
+from fxcompress.kernels.cpu.targets import Target
+from fxcompress.kernels.cpu.vector import F32, I32, Code, Pointer, Value, Variable
+from fxcompress.kernels.cpu.weights import PackedWeight
+
+_INDEPENDENT_SUMS = 8
+"""Accumulators that hide a multiply-add's latency: about 4 cycles on each of 2 units."""
+
+_STREAM_DISTANCE = 2048
+"""How far ahead a lone tile fetches its own weights, in bytes."""
+
+TILES_PER_FETCH = 4
+"""With this many tiles or more, a block's tiles fetch the whole next block between them."""
+
+
+@dataclass
+class Lookahead:
+    """This tile's share of fetching the next block of weights, which hides memory latency behind arithmetic."""
+
+    start: Pointer
+    stride: Value
+
+
+@dataclass
+class TileProduct:
+    """Leaves the float32 products in `results`, as [tokens][vectors * lanes]."""
+
+    code: Code
+    target: Target
+    weight: PackedWeight
+    rows: list[Value]
+    """The first weight row of each vector."""
+    inputs: InputTile
+    tokens: int
+    results: Pointer
+    lookahead: Lookahead | None
+    """None where this is the only tile, so that it streams the weights once."""
+
+    def __post_init__(self) -> None:
+        self._lanes = self.target.lanes
+        self._cells = list(itertools.product(range(self.tokens), range(len(self.rows))))
+        self._chains = min(4, ceil_div(_INDEPENDENT_SUMS, len(self._cells)))
+        self._codes = [self.weight.codes(row) for row in self.rows]
+
+    def emit(self) -> None:
+        if self.inputs.coding.quantized:
+            self._integer_product()
+        else:
+            self._float_product()
+
+    def _result(self, token: int, vector: int) -> Pointer:
+        return self.results + (token * len(self.rows) + vector) * self._lanes
+
+    def _segment_end(self, start: Value) -> Value:
+        return self.weight.depth.min(start + self.inputs.coding.segment)
+
+    def _words(self, column: Value, line: int) -> list[Value]:
+        """One line of each vector's codes, with the prefetches that are due there."""
+        offset = self.weight.line_offset(column)
+        addresses = [codes + offset + line * LINE for codes in self._codes]
+        panels = addresses[:: PANEL // self._lanes]
+        if self.lookahead is None:
+            for address in panels:
+                (address + _STREAM_DISTANCE).prefetch(1)
+        elif line * len(panels) % TILES_PER_FETCH < len(panels):
+            (self.lookahead.start + (offset // LINE + line) * self.lookahead.stride).prefetch(2)
+        return [address.cast(I32).load(self._lanes) for address in addresses]
+
+    def _integer_product(self) -> None:
+        code, lanes, coding = self.code, self._lanes, self.weight.coding
+        dot = self.target.dot(coding.bits)
+        for cell in self._cells:
+            self._result(*cell).store(code.constant(0, F32, lanes))
+        with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
+            # Each sum starts at -zero * sum(inputs), which leaves the inner loop with bare codes.
+            zeros = [self.weight.grid(row, start, lanes)[1] - dot.offset for row in self.rows]
+            totals = {}
+            for token, vector in self._cells:
+                negated_sum = self.inputs.negated_sum(token, start).load()
+                first = negated_sum * zeros[vector]
+                for chain in range(self._chains):
+                    totals[token, vector, chain] = Variable(code.constant(0, I32, lanes) if chain else first)
+            with code.loop(start, self._segment_end(start), coding.chunk) as column:
+                partials = {key: dot.start(total.value) for key, total in totals.items()}
+                run = self.inputs.run(0, column)
+                step = 0
+                for line in range(coding.chunk * coding.bits // 32):
+                    for quads in zip(*map(self.weight.quads, self._words(column, line)), strict=True):
+                        weights = [dot.prepare(quad) for quad in quads]
+                        for token in range(self.tokens):
+                            at = run + ((4 * step // RUN * self.tokens + token) * RUN + 4 * step % RUN)
+                            inputs = at.cast(I32).load().splat(lanes)
+                            for vector, prepared in enumerate(weights):
+                                key = token, vector, step % self._chains
+                                partials[key] = dot.step(partials[key], prepared, inputs)
+                        step += 1
+                for key, total in totals.items():
+                    total.value = dot.finish(total.value, partials[key])
+            scales = [self.weight.grid(row, start, lanes)[0] for row in self.rows]
+            for token, vector in self._cells:
+                products = self._joined(totals, token, vector).to(F32)
+                if self.inputs.coding.grouped:
+                    products *= self.inputs.scale(token, start).load()
+                result = self._result(token, vector)
+                result.store(products.multiply_add(scales[vector], result.load(lanes)))
+
+    def _joined(self, totals: dict[tuple[int, int, int], Variable], token: int, vector: int) -> Value:
+        first, *rest = (totals[token, vector, chain].value for chain in range(self._chains))
+        return sum(rest, first)
+
+    def _float_product(self) -> None:
+        code, lanes, bits = self.code, self._lanes, self.weight.coding.bits
+        keys = [(*cell, chain) for cell in self._cells for chain in range(self._chains)]
+        totals = {key: Variable(code.constant(0, F32, lanes)) for key in keys}
+        per_word = 32 // bits
+        with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
+            grids = [self.weight.grid(row, start, lanes) for row in self.rows]
+            # A bfloat16 scale times an 8-bit integer is exact, so code * scale + offset is too.
+            offsets = [scale * (zero * -1).to(F32) for scale, zero in grids]
+            with code.loop(start, self._segment_end(start), per_word) as column:
+                words = self._words(column, 0)
+                run = self.inputs.run(0, column & -RUN) + (column & (RUN - 1))
+                for step in range(per_word):
+                    shift = 8 * (step % 4) + 4 * (step // 4)
+                    weights = [
+                        ((word >> shift) & ((1 << bits) - 1)).to(F32).multiply_add(scale, offset)
+                        for word, (scale, _), offset in zip(words, grids, offsets, strict=True)
+                    ]
+                    for token in range(self.tokens):
+                        inputs = (run + (token * RUN + step)).load().splat(lanes)
+                        for vector, values in enumerate(weights):
+                            total = totals[token, vector, step % self._chains]
+                            total.value = values.multiply_add(inputs, total.value)
+        for cell in self._cells:
+            self._result(*cell).store(self._joined(totals, *cell))

@@ -1,0 +1,72 @@
+"""Address a packed weight from generated code."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import torch
+
+from fxcompress.formats.quantized import WeightFormat
+from fxcompress.formats.tiles import LINE, PANEL, chunk_width, layout_of
+from fxcompress.kernels.cpu.floats import Floats
+from fxcompress.kernels.cpu.vector import I8, I32, Code, Pointer, Value
+
+
+class WeightCoding(NamedTuple):
+    """The part of a weight's format that is compiled into a kernel. Layers of any shape share that kernel."""
+
+    bits: int
+    group: int | None
+    symmetric: bool
+    balanced: bool
+    chunk: int
+
+    @classmethod
+    def of(cls, format: WeightFormat) -> Self:
+        group = format.group if format.groups > 1 else None
+        return cls(format.bits, group, format.symmetric, format.balanced, chunk_width(format))
+
+
+WEIGHT_ARGUMENTS = ("rows", "columns", "groups", "depth", "panel_bytes", "scales", "zeros", "centre", "gain", "shift")
+
+
+def weight_arguments(format: WeightFormat) -> list[int]:
+    sizes = vars(layout_of(format)) | {"rows": format.rows, "columns": format.columns, "groups": format.groups}
+    return [sizes[name] for name in WEIGHT_ARGUMENTS]
+
+
+class PackedWeight:
+    """Reads the arguments "weight" and `WEIGHT_ARGUMENTS`. A vector of rows must lie in one panel."""
+
+    def __init__(self, code: Code, coding: WeightCoding, arguments: Mapping[str, Value]) -> None:
+        self.code, self.coding = code, coding
+        self.rows, self.columns, self.depth = arguments["rows"], arguments["columns"], arguments["depth"]
+        self.panel_bytes, self._groups = arguments["panel_bytes"], arguments["groups"]
+        start = arguments["weight"]
+        self._codes = code.pointer(start, I8)
+        self._scales = Floats(code, start + arguments["scales"], torch.bfloat16)
+        self._zeros = code.pointer(start + arguments["zeros"], I8)
+        self.centre, self.gain, self.shift = (
+            Floats(code, start + arguments[name], torch.float32) for name in ("centre", "gain", "shift")
+        )
+
+    def codes(self, row: Value) -> Pointer:
+        """The first word of a row."""
+        return self._codes + (row // PANEL * self.panel_bytes + row % PANEL * 4)
+
+    def line_offset(self, column: Value) -> Value:
+        """Bytes from a row's first word to the word that begins with this column."""
+        return column * (LINE * self.coding.bits // 32)
+
+    def quads(self, words: Value) -> list[Value]:
+        """Words as vectors of four consecutive codes per lane, a byte each."""
+        return [words] if self.coding.bits == 8 else [words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F]
+
+    def grid(self, row: Value, column: Value, lanes: int | None) -> tuple[Value, Value]:
+        """The float32 scales and int32 zeros of a vector of rows, at one column."""
+        group = column // self.coding.group if self.coding.group else 0
+        position = (row // PANEL * self._groups + group) * PANEL + row % PANEL
+        if self.coding.symmetric:
+            zeros = self.code.constant(1 << (self.coding.bits - 1), I32, lanes)
+        else:
+            zeros = (self._zeros + position).load(lanes).to(I32, signed=False)
+        return self._scales.load(position, lanes), zeros
