@@ -12,6 +12,9 @@ from torch import Tensor
 GROUP_MULTIPLE = 16
 """Groups hold whole vectors on every instruction set."""
 
+LARGEST_GROUP = 1 << 16
+"""Columns whose products fit a 32-bit sum: 65,536 * 255 * 127 is below 2 ** 31."""
+
 ACTIVATION_LIMIT = 127
 """Activation codes lie in [-127, 127], so that a code can be negated."""
 
@@ -36,8 +39,8 @@ def in_groups(values: Tensor, group: int) -> Tensor:
 
 
 def _check_group(group: int | None) -> None:
-    if group is not None and (group <= 0 or group % GROUP_MULTIPLE):
-        raise ValueError(f"a group must be a positive multiple of {GROUP_MULTIPLE}, not {group}")
+    if group is not None and (not 0 < group <= LARGEST_GROUP or group % GROUP_MULTIPLE):
+        raise ValueError(f"a group must be a multiple of {GROUP_MULTIPLE} up to {LARGEST_GROUP}, not {group}")
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,10 @@ class ActivationFormat:
 
     def __str__(self) -> str:
         return "float" if not self.quantized else f"int8/{self.group}" if self.group else "int8"
+
+    def check_fits(self, weight_group: int | None) -> None:
+        if weight_group and self.group and weight_group != self.group:
+            raise ValueError(f"'{self}' activations must have the same group as the weights, {weight_group}")
 
     def round(self, x: Tensor) -> Tensor:
         """The float32 values that this format holds for `x`. A NaN or an infinity turns its group into NaN."""

@@ -19,8 +19,7 @@ def check_linear(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat,
     _check_float(dtype)
     if not shape or shape[-1] != format.columns:
         raise ValueError(f"a '{format}' weight takes inputs of width {format.columns}, not of shape {list(shape)}")
-    if format.group and activations.group and format.group != activations.group:
-        raise ValueError(f"'{activations}' activations must have the same group as their '{format}' weight")
+    activations.check_fits(format.group)
 
 
 def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat) -> None:

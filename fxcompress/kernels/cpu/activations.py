@@ -7,9 +7,6 @@ from fxcompress.kernels.cpu.floats import MAGNITUDE, Floats
 from fxcompress.kernels.cpu.vector import F32, I8, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
 
-LONGEST_SEGMENT = 1 << 16
-"""Columns summed in 32 bits at most: 65,536 * 255 * 127 is below 2 ** 31."""
-
 RUN = GROUP_MULTIPLE
 """Consecutive columns of one token that are stored together."""
 

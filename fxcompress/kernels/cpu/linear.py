@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxcompress.formats.quantized import ActivationFormat, WeightFormat, ceil_div, round_up
+from fxcompress.formats.quantized import LARGEST_GROUP, ActivationFormat, WeightFormat, ceil_div, round_up
 from fxcompress.formats.tiles import LINE, check_packed, layout_of
 from fxcompress.kernels.checks import check_bias, check_linear
-from fxcompress.kernels.cpu.activations import LONGEST_SEGMENT, InputCoding
+from fxcompress.kernels.cpu.activations import InputCoding
 from fxcompress.kernels.cpu.jit import Kernel, scratch
 from fxcompress.kernels.cpu.linear_kernel import POINTERS, LinearVariant, Schedule, generate_linear
 from fxcompress.kernels.cpu.targets import Target, host_target
@@ -37,9 +37,7 @@ def linear_variant(
 ) -> LinearVariant:
     weight = WeightCoding.of(format)
     grouped = activations.group is not None and activations.group < format.columns
-    segment = weight.group or (activations.group if grouped else None) or LONGEST_SEGMENT
-    if segment > LONGEST_SEGMENT:
-        raise ValueError(f"a group holds at most {LONGEST_SEGMENT} values, not {segment}")
+    segment = weight.group or (activations.group if grouped else None) or LARGEST_GROUP
     weight = weight._replace(chunk=math.gcd(weight.chunk, segment))
     variant = LinearVariant(target, weight, InputCoding(activations.quantized, grouped, segment), dtype, None)
     return variant._replace(lone_tile=tokens) if 0 < tokens <= variant.tile.tokens else variant

@@ -1,0 +1,161 @@
+"""`compile()`: capture a model, run the passes, and wrap the result."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from fxcompress.graph.calls import Batch, Call
+from fxcompress.graph.capture import Captured, capture
+from fxcompress.graph.observe import Observers, observe, probes
+from fxcompress.graph.program import Program
+from fxcompress.graph.rewrite import Rule, rewrite
+from fxcompress.graph.source import Source
+from fxcompress.module import CompiledModule
+from fxcompress.passes.normalize import NORMALIZE
+from fxcompress.passes.quantize import Quantizer
+from fxcompress.plan import Plan, PlanLike, Quantize
+from fxcompress.report import Report
+from fxcompress.selection import require_matches
+
+PASSES = ("capture", "normalize", "custom", "quantize")
+
+Watcher = Callable[[str, GraphModule], None]
+Item = TypeVar("Item")
+
+
+@contextlib.contextmanager
+def _plain_inference() -> Iterator[None]:
+    """Whatever mode the caller is in, graphs and weights come out the same."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+class Compiler:
+    """Builds the graphs of one model. They share its packed weights."""
+
+    def __init__(self, model: nn.Module, plan: Plan, rules: Sequence[Rule], console: Console | None, watch: Watcher | None) -> None:
+        with _plain_inference():
+            self.source = Source(model)
+        self._rules, self._watch = rules, watch
+        self._console = console
+        self._constants = self.source.constants
+        names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
+        require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
+        self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], self._constants)
+        self._read: set[str] = set()
+        self._calls: list[str] = []
+        self._declined: dict[str, None] = {}
+
+    def build(self, call: Call, calibration: Iterable[Call] | None = None) -> list[Program]:
+        """Programs for this call and for the calibration calls, the most general first."""
+        with _plain_inference():
+            graphs: dict[Captured, Observers] = {}
+            for each in itertools.chain([call], self._track(calibration, "Calibrating") if calibration else ()):
+                graph = next((graph for graph in graphs if graph.accepts(each)), None) or self._capture(each, graphs)
+                if graphs[graph] and (calibration is None or each is not call):
+                    observe(graph.module, self._constants, each.leaves, graphs[graph])
+            if calibration is None:
+                self._probe(*next(iter(graphs.items())))
+            for view in self._track(self._quantizer.undecided, "Quantizing"):
+                self._quantizer.decide(view)
+            programs = [self._finish(graph) for graph in graphs]
+            self._quantizer.release(self._read)
+            self._constants.own()
+            return programs
+
+    def _track(self, items: Iterable[Item], description: str) -> Iterable[Item]:
+        return track(items, description, console=self._console) if self._console else items
+
+    def _run_pass(self, name: str, graph: Captured, rules: Sequence[Rule]) -> list[str]:
+        declined = rewrite(graph.module, rules, self._constants) if rules else []
+        if self._watch:
+            self._watch(name, graph.module)
+        return list(map(str, declined))
+
+    def _capture(self, call: Call, graphs: dict[Captured, Observers]) -> Captured:
+        """Add graphs, ready for quantization, until one takes the call."""
+        with self._console.status("Capturing") if self._console else contextlib.nullcontext():
+            for graph in capture(self.source, call):
+                self._run_pass("capture", graph, ())
+                self._run_pass("normalize", graph, NORMALIZE)
+                self._declined |= dict.fromkeys(self._run_pass("custom", graph, self._rules))
+                graphs[graph] = self._quantizer.survey(graph.module)
+                if graph.accepts(call):
+                    break
+        return graph
+
+    def _probe(self, graph: Captured, observers: Observers) -> None:
+        for tensors in probes(graph) if observers else ():
+            # Made-up inputs may be too long for the model, or break its own checks. The example has been seen anyway.
+            with contextlib.suppress(IndexError, RuntimeError):
+                return observe(graph.module, self._constants, tensors, observers)
+
+    def _finish(self, graph: Captured) -> Program:
+        self._run_pass("quantize", graph, self._quantizer.rules())
+        for node in graph.module.graph.find_nodes(op="get_attr"):
+            self._constants.retain(node.target)
+            self._read.add(node.target)
+        program = Program(graph.module, graph.signature(), graph.outputs)
+        self._calls.append(str(program.signature))
+        return program
+
+    def report(self) -> Report:
+        return Report(
+            layers=tuple(self._quantizer.layers()),
+            original_bytes=self.source.original_bytes,
+            bytes=self._constants.nbytes,
+            calls=tuple(self._calls),
+            declined=tuple(self._declined),
+        )
+
+
+def compile(
+    model: nn.Module,
+    plan: PlanLike,
+    *,
+    example_inputs: Batch | None = None,
+    calibration: Iterable[Batch] | None = None,
+    rules: Sequence[Rule] = (),
+    progress: bool = False,
+    watch: Watcher | None = None,
+) -> CompiledModule:
+    """Compress a model for inference. The model itself is not changed.
+
+    Args:
+        plan: A preset ("int8", "int4"), a `Plan`, a step, a dict, or the path of a JSON or YAML file.
+        example_inputs: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Without it, the
+            first calibration batch is the example; without either, the first call is.
+        calibration: Batches like those that the model will see. They are read once.
+        rules: Rules of your own, applied after normalization and before quantization.
+        progress: Show progress bars on standard error.
+        watch: Called with each pass's name and the graph after it.
+    """
+    if isinstance(model, CompiledModule):
+        raise TypeError("This model is compiled already. Compile the original again, with the whole plan.")
+    if isinstance(calibration, Tensor | Mapping):
+        raise TypeError("`calibration` is an iterable of batches. For a single batch, pass [batch].")
+    if not all(isinstance(each, Rule) for each in rules):
+        raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
+    parsed = Plan.parse(plan)
+    compiler = Compiler(model, parsed, rules, Console(file=sys.stderr) if progress else None, watch)
+    parameters = compiler.source.parameters
+    module = CompiledModule(parameters, parsed, builder=compiler)
+    batches = None
+    if calibration is not None:
+        remaining = iter(calibration)
+        first = next(remaining, None)
+        if first is None:
+            raise ValueError("`calibration` holds no batches. If it is a generator, it may have been used up.")
+        example_inputs = first if example_inputs is None else example_inputs
+        batches = map(parameters.bind_batch, itertools.chain([first], remaining))
+    if example_inputs is not None:
+        module.build(parameters.bind_batch(example_inputs), batches)
+    return module

@@ -1,0 +1,1 @@
+"""Capture, patterns and the rewrite driver. Nothing here knows a compression technique."""

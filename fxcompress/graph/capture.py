@@ -1,0 +1,161 @@
+"""Capture one way of calling a model as a graph that takes as many sizes as the model allows."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxcompress.errors import CaptureError
+from fxcompress.graph import sizes
+from fxcompress.graph.calls import Call
+from fxcompress.graph.diagnosis import model_failure, trace_failure
+from fxcompress.graph.nodes import aliases, fake, is_written
+from fxcompress.graph.signature import Signature, TensorSpec, exact_signature
+from fxcompress.graph.source import Source, require_cpu
+from fxcompress.graph.structure import Structure
+from fxcompress.graph.tracing import FlatModel, copies, trace
+
+
+def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut or repeat a tensor along each axis."""
+    for axis, size in enumerate(shape):
+        tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    return tensor
+
+
+def _widened(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Examples to try, boldest first. An axis of size 1 broadcasts against anything, so a trace would freeze it."""
+    batch = 2 if all(tensor.shape[0] == 1 for tensor in tensors if tensor.ndim) else 1
+    shapes = [list(tensor.shape) for tensor in tensors]
+    batched = [[batch * size for size in shape[:1]] + shape[1:] for shape in shapes]
+    lengthened = [[*shape[:1], 3, *shape[2:]] if shape[1:2] == [1] and len(shape) <= 3 else shape for shape in batched]
+    tried = [shapes]
+    for wider in (lengthened, batched):
+        if wider not in tried and all(tensor.numel() for tensor in tensors):
+            tried.append(wider)
+            yield [resized(tensor, shape) for tensor, shape in zip(tensors, wider, strict=True)]
+
+
+def _vocabulary(placeholder: Node) -> int | None:
+    tables = [
+        fake(user.args[0]).shape[0]
+        for alias in aliases(placeholder)
+        for user in alias.users
+        if user.target == torch.ops.aten.embedding.default and user.args[1] is alias
+    ]
+    return min((rows for rows in tables if isinstance(rows, int)), default=None)
+
+
+def _fill(tensor: Tensor) -> int:
+    """The first element's truth: all that a made-up mask needs, and it gives away no data."""
+    return int(bool(tensor.flatten()[0])) if tensor.numel() else 0
+
+
+class Captured:
+    """A graph that passes may still edit."""
+
+    def __init__(self, source: Source, call: Call, tensors: Sequence[Tensor]) -> None:
+        self.module: GraphModule
+        self.module, self.outputs = trace(source, call, tensors)
+        self.example = tensors
+        self._structure = call.structure
+        self._inputs = self.module.graph.find_nodes(op="placeholder")
+        self._vocabularies = [_vocabulary(node) for node in self._inputs]
+        self._harmless_at_one: set[str] = set()
+        self._check_size_one(source, call)
+
+    def accepts(self, call: Call) -> bool:
+        return self.signature().accepts(call.structure, call.leaves)
+
+    def signature(self) -> Signature:
+        """The tracer's guards so far. A rule that branches on a size adds to them."""
+        shapes = [fake(node).shape for node in self._inputs]
+        symbolic = [size.node for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
+        hints = {size.expr: size.hint for size in symbolic if size.expr.is_Symbol}
+        names = {symbol: f"n{number}" for number, symbol in enumerate(hints)}
+        environment = symbolic[0].shape_env if symbolic else None
+        guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+        try:
+            conditions = [sizes.from_sympy(guard, names) for guard in guards]
+            named_shapes = [
+                tuple(size if isinstance(size, int) else sizes.from_sympy(size.node.expr, names) for size in shape)
+                for shape in shapes
+            ]
+        except CaptureError:  # what cannot be checked is not assumed
+            return exact_signature(self._structure, self.example)
+        specs = zip(self.example, named_shapes, self._vocabularies, strict=True)
+        return Signature(
+            self._structure,
+            tuple(TensorSpec(tensor.dtype, shape, vocabulary, _fill(tensor)) for tensor, shape, vocabulary in specs),
+            tuple(condition for condition in dict.fromkeys(map(self._relaxed, conditions)) if condition != 1),
+            {names[symbol]: int(hint) for symbol, hint in hints.items()},
+        )
+
+    def _relaxed(self, condition: sizes.Expression) -> sizes.Expression:
+        names = sizes.names_in(condition)
+        if len(names) == 1 and names <= self._harmless_at_one and not sizes.holds(condition, dict.fromkeys(names, 1)):
+            simple: dict[sizes.Expression, sizes.Expression] = {
+                ("Unequality", *names, 1): 1,
+                ("StrictGreaterThan", *names, 1): ("GreaterThan", *names, 1),
+            }
+            return simple.get(condition, ("Or", ("Equality", *names, 1), condition))
+        return condition
+
+    def _check_size_one(self, source: Source, call: Call) -> None:
+        """Models take short cuts at size 1. Where the graph gives the model's result anyway, let it serve that size."""
+        if any(is_written(node) for node in self.module.graph.find_nodes(op="get_attr")):
+            return
+        signature = self.signature()
+        for hint in set(signature.sizes.values()):
+            axes = {name for name, size in signature.sizes.items() if size == hint}
+            trial = {**signature.sizes, **dict.fromkeys(axes, 1)}
+            if not signature.admits(trial):
+                shapes = [[sizes.evaluate(size, trial) for size in spec.shape] for spec in signature.tensors]
+                if self._agrees(source, call, shapes):
+                    self._harmless_at_one |= axes
+
+    def _agrees(self, source: Source, call: Call, shapes: list[list[int]]) -> bool:
+        outputs: list[Structure] = []
+        try:
+            tensors = [resized(tensor, shape) for tensor, shape in zip(self.example, shapes, strict=True)]
+            expected = FlatModel(source.model, call, outputs.append)(*copies(tensors))
+            results = self.module.forward(*copies(tensors))
+        except Exception:  # the guard stays, and a call of that size gets its own capture or error
+            return False
+        return outputs == [self.outputs] and all(map(_same_to_rounding, results, expected))
+
+
+def _same_to_rounding(result: object, expected: object) -> bool:
+    if not isinstance(result, Tensor) or not isinstance(expected, Tensor):
+        return result == expected
+    if result.shape != expected.shape or result.dtype != expected.dtype:
+        return False
+    if not expected.is_floating_point():
+        return torch.equal(result, expected)
+    tolerance = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
+    return bool((result.double() - expected.double()).norm() <= tolerance * expected.double().norm())
+
+
+def capture(source: Source, call: Call) -> Iterator[Captured]:
+    """A graph traced on a widened example, if the model takes one; then, if asked for more, on the call itself."""
+    for name, tensor in zip(call.structure.leaf_names(), call.leaves, strict=True):
+        require_cpu(name, tensor)
+    for tensors in _widened(call.leaves):
+        try:
+            graph = Captured(source, call, tensors)
+        except Exception:  # that axis was no batch or length; a real fault shows again below
+            continue
+        yield graph
+        break
+    try:
+        graph = Captured(source, call, copies(call.leaves))
+    except CaptureError:
+        raise
+    except Exception as error:
+        try:
+            FlatModel(source.model, call, lambda _: None)(*copies(call.leaves))
+        except Exception as own_error:
+            raise model_failure(own_error) from own_error
+        raise trace_failure(error) from error
+    yield graph

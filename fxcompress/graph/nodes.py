@@ -1,0 +1,84 @@
+"""Questions about fx nodes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+
+def op_name(target: Any) -> str:
+    """Such as "aten.linear" or "getitem"."""
+    return str(target.overloadpacket) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
+
+
+def fake(node: Node) -> Any:
+    """The node's result without data: its `shape`, `dtype` and `ndim`. Sizes that vary are symbols."""
+    return node.meta["val"]
+
+
+def module_of(node: Node) -> str:
+    """The name of the module whose code made this node."""
+    return str(node.meta.get("module", ""))
+
+
+def by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str | int, Any]:
+    """Arguments by the names in the op's schema, or by position where there is no name."""
+    names = [argument.name for argument in target._schema.arguments] if isinstance(target, OpOverload) else []
+    return {names[position] if position < len(names) else position: arg for position, arg in enumerate(args)} | {
+        name: arg for name, arg in kwargs.items()
+    }
+
+
+def defaults(target: Any) -> dict[str | int, Any]:
+    arguments = target._schema.arguments if isinstance(target, OpOverload) else []
+    return {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
+
+
+def arguments(node: Node) -> dict[str | int, Any]:
+    """Every argument of a call, with defaults filled in."""
+    return defaults(node.target) | by_name(node.target, node.args, node.kwargs)
+
+
+def writes(node: Node) -> bool:
+    """Whether a node may change a tensor in place."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return any(writes(inner) for body in subgraphs(node) for inner in body.graph.nodes)
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def subgraphs(node: Node) -> list[torch.fx.GraphModule]:
+    """The branches or body of a control-flow node."""
+    owner = node.graph.owning_module
+    attributes = (getattr(owner, str(each.target)) for each in node.all_input_nodes if each.op == "get_attr")
+    return [attribute for attribute in attributes if isinstance(attribute, torch.fx.GraphModule)]
+
+
+def _aliasing(user: Node, node: Node) -> Iterator[Any]:
+    """The schema's alias annotations on the arguments through which `user` receives `node`."""
+    if isinstance(user.target, OpOverload):
+        given = by_name(user.target, user.args, user.kwargs)
+        for argument in user.target._schema.arguments:
+            value = given.get(argument.name)
+            if argument.alias_info and (value is node or (isinstance(value, list | tuple) and node in value)):
+                yield argument.alias_info
+
+
+def aliases(node: Node) -> Iterator[Node]:
+    """The node, and every node that may be a view of it."""
+    pending = [node]
+    while pending:
+        current = pending.pop()
+        yield current
+        is_list = isinstance(current.meta.get("val"), list | tuple)
+        pending += [user for user in current.users if is_list or any(_aliasing(user, current))]
+
+
+def is_written(node: Node) -> bool:
+    """Whether the graph may change this tensor in place, directly or through a view."""
+    return any(
+        writes(user) and (not isinstance(user.target, OpOverload) or any(a.is_write for a in _aliasing(user, alias)))
+        for alias in aliases(node)
+        for user in alias.users
+    )

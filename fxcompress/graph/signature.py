@@ -1,0 +1,85 @@
+"""The calls for which a captured graph is right."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxcompress.graph.sizes import Expression, describe, evaluate, holds
+from fxcompress.graph.structure import Structure
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: torch.dtype
+    shape: tuple[Expression, ...]
+    vocabulary: int | None = None
+    """The rows of the table that this input indexes, if it does."""
+    fill: int = 0
+    """A value that makes sense for an integer or boolean input, such as a mask."""
+
+    def sample(self, sizes: Mapping[str, int], generator: torch.Generator) -> Tensor:
+        shape = [int(evaluate(size, sizes)) for size in self.shape]
+        if self.vocabulary:
+            return torch.randint(self.vocabulary, shape, dtype=self.dtype, generator=generator)
+        if self.dtype.is_floating_point or self.dtype.is_complex:
+            return torch.randn(shape, dtype=self.dtype, generator=generator)
+        return torch.full(shape, self.fill, dtype=self.dtype)
+
+
+@dataclass(frozen=True)
+class Signature:
+    structure: Structure
+    tensors: tuple[TensorSpec, ...]
+    conditions: tuple[Expression, ...]
+    sizes: Mapping[str, int]
+    """The value of each named size during capture."""
+
+    def admits(self, sizes: Mapping[str, int]) -> bool:
+        return all(holds(condition, sizes) for condition in self.conditions)
+
+    def sizes_of(self, tensors: Sequence[Tensor]) -> dict[str, int]:
+        return {
+            name: size
+            for spec, tensor in zip(self.tensors, tensors, strict=True)
+            for name, size in zip(spec.shape, tensor.shape, strict=True)
+            if isinstance(name, str)
+        }
+
+    def accepts(self, structure: Structure, tensors: Sequence[Tensor]) -> bool:
+        if structure != self.structure:
+            return False
+        pairs = list(zip(self.tensors, tensors, strict=True))
+        if any(tensor.dtype != spec.dtype or tensor.ndim != len(spec.shape) for spec, tensor in pairs):
+            return False
+        sizes = self.sizes_of(tensors)
+        return self.admits(sizes) and all(
+            tensor.shape == tuple(evaluate(size, sizes) for size in spec.shape) for spec, tensor in pairs
+        )
+
+    def sample(self, sizes: Mapping[str, int] | None = None) -> list[Tensor]:
+        """Made-up inputs, the same at every call. Nothing of the user's example is in them."""
+        generator = torch.Generator().manual_seed(0)
+        return [spec.sample(sizes or self.sizes, generator) for spec in self.tensors]
+
+    def __str__(self) -> str:
+        specs = iter(self.tensors)
+        arguments = []
+        for path, part in self.structure.paths():
+            if part.kind == "leaf":
+                spec = next(specs)
+                arguments.append(f"{path}: {dtype_name(spec.dtype)}[{', '.join(map(describe, spec.shape))}]")
+            else:
+                arguments.append(f"{path}={part.value!r}")
+        conditions = " and ".join(describe(condition, len(self.conditions) > 1) for condition in self.conditions)
+        return f"({', '.join(arguments)})" + (f" where {conditions}" if conditions else "")
+
+
+def exact_signature(structure: Structure, tensors: Sequence[Tensor]) -> Signature:
+    """The signature of just this call."""
+    return Signature(structure, tuple(TensorSpec(tensor.dtype, tuple(tensor.shape)) for tensor in tensors), (), {})

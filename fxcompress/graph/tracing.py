@@ -1,0 +1,145 @@
+"""Run torch.export on a model, and turn its result into a plain GraphModule over the shared constants."""
+
+import contextlib
+import io
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.fx.experimental._config as shape_config
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, GraphModule, Node
+
+from fxcompress.graph.calls import Call
+from fxcompress.graph.constants import free_name
+from fxcompress.graph.nodes import subgraphs
+from fxcompress.graph.source import Source
+from fxcompress.graph.structure import Flattened, Structure, contents, rebuild
+
+_PREFIX = "model."
+
+
+class FlatModel(nn.Module):
+    """The model as a function from flat tensors to flat tensors, for one way of calling it."""
+
+    def __init__(self, model: nn.Module, call: Call, record: Callable[[Structure], None]) -> None:
+        super().__init__()
+        self.model = model
+        self._structure, self._positional = call.structure, call.positional
+        self._record = record  # a callback, because export undoes changes to attributes
+
+    def forward(self, *tensors: Tensor) -> tuple[Any, ...]:
+        named = rebuild(self._structure, iter(tensors))
+        containers = Flattened(named).containers
+        before = [Flattened(contents(container), containers) for container in containers]
+        kwargs = {name: value for name, value in named.items() if name not in self._positional}
+        result = self.model(*map(named.get, self._positional), **kwargs)
+        changed = {}
+        for position, (container, old) in enumerate(zip(containers, before, strict=True)):
+            new = Flattened(contents(container), containers)
+            if new.structure != old.structure or not all(map(operator.is_, new.leaves, old.leaves)):
+                changed[position] = contents(container)
+        flat = Flattened((result, changed), containers)
+        self._record(flat.structure)
+        return tuple(flat.leaves)
+
+
+def copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Inputs that a model may write to, and that export cannot mistake for one another."""
+    return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+
+def size_oblivious() -> Any:
+    """Outside this context, torch takes every size to be 2 or more and records no guard for `if size == 1`."""
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def export_dynamic(module: nn.Module, tensors: Sequence[Tensor]) -> torch.export.ExportedProgram:
+    """Export a module whose forward is `*tensors`, with every axis dynamic that can be."""
+    axes = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
+    # On failure export prints the whole partial graph, which would bury our message.
+    with size_oblivious(), contextlib.redirect_stderr(io.StringIO()):
+        return torch.export.export(module, copies(tensors), dynamic_shapes=(axes,) if axes else None, strict=False)
+
+
+def add_input(graph: Graph, name: str) -> Node:
+    node = graph.placeholder(free_name(name, ()))
+    node.target = node.name  # fx has made this one unique, and no builtin's
+    return node
+
+
+def trace(source: Source, call: Call, tensors: Sequence[Tensor]) -> tuple[GraphModule, Structure]:
+    outputs: list[Structure] = []
+    flat = FlatModel(source.model, call, outputs.append)
+    exported = export_dynamic(flat, tensors)
+    return _Unlifter(source, exported, call).module, outputs[-1]
+
+
+class _Unlifter:
+    """Export passes weights as inputs. This makes them attributes, and drops what only export needs."""
+
+    def __init__(self, source: Source, exported: torch.export.ExportedProgram, call: Call) -> None:
+        self._source, self._exported = source, exported
+        self._graph = Graph()
+        self._attributes: dict[str, Any] = {}
+        self._nodes: dict[Node, Node] = {}
+        self._lifted: dict[Node, str] = {}
+        self._readers: dict[str, Node] = {}
+        names = iter(call.structure.leaf_names())
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
+            if spec.kind == InputKind.USER_INPUT:
+                self._nodes[node] = add_input(self._graph, next(names))
+                self._nodes[node].meta["val"] = node.meta["val"]
+            else:
+                self._lifted[node] = str(spec.target)
+        self._copy(exported.graph)
+        self.module = GraphModule(self._attributes, self._graph)
+
+    def _read(self, node: Node) -> Node:
+        """Constants are fetched where they are first needed, and tied ones through one node."""
+        if node in self._nodes:
+            return self._nodes[node]
+        constants = self._source.constants
+        if node.op == "get_attr":
+            key = free_name(f"subgraph_{node.target}", constants.tensors.keys() | self._attributes.keys())
+            self._attributes[key] = getattr(node.graph.owning_module, str(node.target))
+        else:
+            key = self._key(self._lifted[node])
+            self._attributes[key] = constants.tensors[key]
+        if key not in self._readers:
+            self._readers[key] = self._graph.create_node("get_attr", key)
+            self._readers[key].meta["val"] = node.meta.get("val")
+        self._nodes[node] = self._readers[key]
+        return self._readers[key]
+
+    def _key(self, target: str) -> str:
+        name, constants = target.removeprefix(_PREFIX), self._source.constants
+        if name in self._source.keys:
+            return self._source.keys[name]
+        tensor: Any = self._exported.constants[target]
+        return constants.key_of(tensor) or constants.add(tensor, name, foreign=True)
+
+    def _copy(self, graph: Graph) -> Any:
+        """Copy the calls of a graph. A nested graph's results are returned; the outer graph's end the copy."""
+        for node in graph.nodes:
+            if node.op == "output" and graph is not self._exported.graph:
+                return torch.fx.map_arg(node.args[0], self._read)
+            if node.op in ("placeholder", "get_attr") or node.target == torch.ops.aten._assert_tensor_metadata.default:
+                continue
+            if node.target is operator.getitem and isinstance(self._nodes.get(node.args[0]), tuple | list):
+                self._nodes[node] = self._nodes[node.args[0]][node.args[1]]  # type: ignore[index]
+            elif node.target is torch.ops.higher_order.wrap_with_autocast and not node.args[2]:
+                # Graphs run with autocast off, so a region that turns it off is plain code.
+                [body] = subgraphs(node)
+                operands = torch.fx.map_arg(node.args[5:], self._read)
+                self._nodes.update(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+                self._nodes[node] = self._copy(body.graph)
+            else:
+                self._nodes[node] = copied = self._graph.node_copy(node, self._read)
+                path, _ = [("", None), *node.meta.get("nn_module_stack", {}).values()][-1]
+                copied.meta = {"val": node.meta.get("val"), "module": path[len(_PREFIX) :]}
+                copied.type = None
+        return None

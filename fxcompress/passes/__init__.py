@@ -1,0 +1,1 @@
+"""Declarative rewrite rules, one file to a family."""

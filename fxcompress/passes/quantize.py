@@ -1,0 +1,220 @@
+"""Rewrite linear and embedding layers into quantized ops.
+
+What happens to a weight is decided once. The rules then apply that decision to every graph of the model.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxcompress import kernels
+from fxcompress.algorithms.precision import choose
+from fxcompress.algorithms.samples import RowSample
+from fxcompress.errors import PlanError
+from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+from fxcompress.formats.tiles import layout_of, pack, unpack
+from fxcompress.graph.constants import Constant, Constants, View, as_constant, is_static_view
+from fxcompress.graph.nodes import arguments, fake, is_written, op_name
+from fxcompress.graph.observe import Observers
+from fxcompress.graph.patterns import OpCall, call, constant, var
+from fxcompress.graph.rewrite import Rule, Skip, rule
+from fxcompress.kernels.checks import FLOAT_TYPES
+from fxcompress.plan import Quantize
+from fxcompress.report import Layer
+from fxcompress.selection import require_matches
+
+aten = torch.ops.aten
+
+_QUANTIZABLE = (aten.linear.default, aten.embedding.default)
+
+
+@dataclass
+class _Candidate:
+    """A weight that only linear and embedding ops read, and that is not yet decided."""
+
+    step: Quantize
+    ops: set[str] = field(default_factory=set)
+    inputs: RowSample | None = None
+
+
+@dataclass(frozen=True)
+class _Packed:
+    tensor: Tensor
+    format: WeightFormat
+    activations: ActivationFormat
+    error: float
+    ops: set[str]
+
+
+def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each op that reads a constant's values, with the view through which it does."""
+    for user in node.users:
+        if is_static_view(user):
+            yield from _readers(user)
+        else:
+            yield user, node
+
+
+def _restore(parts: dict[View, _Packed], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    whole = torch.empty(shape, dtype=dtype)
+    for view, packed in parts.items():
+        view.of(whole).copy_(unpack(packed.tensor, packed.format).dequantize())
+    return whole
+
+
+def _layer_name(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+class Quantizer:
+    """The order of calls is `survey`, run the observers, `decide` each of `undecided`, apply `rules`, `release`."""
+
+    def __init__(self, steps: Sequence[Quantize], constants: Constants) -> None:
+        self._steps, self._constants = steps, constants
+        self._candidates: dict[View, _Candidate] = {}
+        self._packed: dict[str, dict[View, _Packed]] = defaultdict(dict)
+        self._reasons: dict[str, str] = {}
+        matrices = [key for key, tensor in constants.tensors.items() if tensor.ndim > 1]
+        for step in steps:
+            if step.include != ("*",):
+                require_matches(step.include, [name for key in matrices for name in constants.names[key]], "include")
+        for key in matrices:
+            self._step_for(key)
+
+    def _step_for(self, key: str) -> Quantize | None:
+        steps = [step for step in self._steps if step.selects(self._constants.names[key])]
+        if len(steps) > 1:
+            name = _layer_name(self._constants.names[key][0])
+            raise PlanError(f"More than one quantize step selects {name!r}. Exclude it from all but one.")
+        return steps[0] if steps else None
+
+    def _obstacle(self, source: Node, readers: list[tuple[Node, Node]]) -> str | None:
+        """Why a constant must stay in float. Packing it for some readers and not for others would keep two copies."""
+        dtype = fake(source).dtype
+        if dtype not in FLOAT_TYPES:
+            return f"{dtype} has no quantized kernels"
+        if is_written(source):
+            return "the model writes to it"
+        for reader, view in readers:
+            settings = arguments(reader)
+            as_weight = [name for name, value in settings.items() if value is view] == ["weight"]
+            if reader.target not in _QUANTIZABLE or not as_weight:
+                return f"it is read by {op_name(reader.target)}, which has no quantized form for it"
+            weight = as_constant(view, self._constants)
+            if weight is None or len(weight.shape) != 2 or 0 in weight.shape:
+                return "it is not used as a plain matrix"
+            if settings.get("bias") is not None and fake(settings["bias"]).shape != weight.shape[:1]:
+                return "its bias is not one value for each output"
+        return None
+
+    def survey(self, module: GraphModule) -> Observers:
+        """Note the weights of a graph that are not yet decided. The observers sample their inputs."""
+        observers: dict[Node, list[Callable[[Tensor], None]]] = defaultdict(list)
+        for source in module.graph.find_nodes(op="get_attr"):
+            key, readers = source.target, list(_readers(source))
+            if key not in self._constants.tensors or key in self._reasons:
+                continue
+            is_weight = any(
+                reader.target in _QUANTIZABLE and arguments(reader)["weight"] is view for reader, view in readers
+            )
+            if not is_weight and not _is_matrix_parameter(self._constants.tensors[key]):
+                continue
+            step = self._step_for(key)
+            reason = self._obstacle(source, readers) if step else "the plan does not select it"
+            if step is None or reason:
+                if key not in self._packed:
+                    self._reasons[key] = str(reason)
+                continue
+            for reader, node in readers:
+                weight = as_constant(node, self._constants)
+                assert weight is not None
+                if weight.view not in self._packed.get(key, ()):
+                    candidate = self._candidates.setdefault(weight.view, _Candidate(step))
+                    candidate.ops.add(op_name(reader.target).removeprefix("aten."))
+                    if reader.target == aten.linear.default:
+                        candidate.inputs = candidate.inputs or RowSample(weight.shape[1])
+                        observers[reader.all_input_nodes[0]].append(candidate.inputs.add)
+        return observers
+
+    @property
+    def undecided(self) -> list[View]:
+        return list(self._candidates)
+
+    def decide(self, view: View) -> None:
+        candidate = self._candidates.pop(view)
+        step, weight = candidate.step, view.of(self._constants.value(view.key).detach())
+        format = WeightFormat(*weight.shape, step.bits, step.group, step.symmetric)
+        if layout_of(format).nbytes >= weight.nbytes:
+            self._reasons[view.key] = "it would be no smaller when packed"
+        elif not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
+            self._reasons[view.key] = "it holds NaN or infinity"
+        else:
+            activations = None if step.activations == "auto" else ActivationFormat.parse(step.activations)
+            inputs = candidate.inputs.rows if candidate.inputs else None
+            choice = choose(weight, format, activations, step.tolerance, inputs, "embedding" in candidate.ops)
+            tensor = pack(choice.weight)
+            self._constants.add(tensor, f"{self._constants.names[view.key][0]}.packed")
+            packed = _Packed(tensor, choice.weight.format, choice.activations, choice.error, candidate.ops)
+            self._packed[view.key][view] = packed
+
+    def rules(self) -> list[Rule]:
+        def lookup(weight: Constant) -> _Packed | None:
+            return self._packed.get(weight.view.key, {}).get(weight.view)
+
+        packed_weight = constant("weight").where(lookup)
+
+        @rule(call(aten.linear, var("x"), packed_weight, var("bias")))
+        def quantize_linear(x: Node, weight: Constant, bias: Any) -> OpCall | Skip:
+            packed = self._packed[weight.view.key][weight.view]
+            if bias is not None and fake(bias).shape != weight.shape[:1]:
+                return Skip("its bias is not one value for each output")
+            return call(kernels.quantized_linear, x, packed.tensor, bias, str(packed.format), str(packed.activations))
+
+        @rule(call(aten.embedding, packed_weight, var("indices"), ...))
+        def quantize_embedding(weight: Constant, indices: Node) -> OpCall:
+            packed = self._packed[weight.view.key][weight.view]
+            return call(kernels.quantized_embedding, indices, packed.tensor, str(packed.format), weight.dtype)
+
+        return [quantize_linear, quantize_embedding]
+
+    def release(self, still_read: set[str]) -> None:
+        """Free each float weight that no graph reads, if its packed parts can bring all of it back."""
+        for key in self._packed.keys() - still_read:
+            tensor, parts = self._constants.tensors[key], self._packed[key]
+            covered = torch.zeros(tensor.shape, dtype=torch.bool)
+            for view in parts:
+                view.of(covered).fill_(True)
+            if covered.all():
+                self._constants.release(key, functools.partial(_restore, dict(parts), tensor.shape, tensor.dtype))
+
+    def layers(self) -> Iterator[Layer]:
+        for key, tensor in self._constants.tensors.items():
+            names = tuple(map(_layer_name, self._constants.names[key]))
+            parts = self._packed.get(key, {})
+            for number, (view, packed) in enumerate(parts.items()):
+                yield Layer(
+                    names=names if len(parts) == 1 else tuple(f"{name}[{number}]" for name in names),
+                    shape=view.shape,
+                    original_bytes=packed.format.rows * packed.format.columns * tensor.itemsize,
+                    bytes=packed.tensor.nbytes,
+                    ops=tuple(f"quantized_{op}" for op in sorted(packed.ops)),
+                    format=packed.format.scheme,
+                    activations=str(packed.activations) if "linear" in packed.ops else None,
+                    error=packed.error,
+                )
+            if parts and self._constants.is_released(key):
+                continue
+            if parts or key in self._reasons or _is_matrix_parameter(tensor):
+                unknown = "a float copy serves its other uses" if parts else "no captured call reads it"
+                size, reason = tensor.nbytes, self._reasons.get(key, unknown)
+                yield Layer(names=names, shape=tuple(tensor.shape), original_bytes=size, bytes=size, reason=reason)
+
+
+def _is_matrix_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and tensor.ndim > 1

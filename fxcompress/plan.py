@@ -1,0 +1,163 @@
+"""Plans: what to do to a model, as data."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from ruamel.yaml import YAML, YAMLError
+
+from fxcompress.errors import PlanError, suggestion
+from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat
+from fxcompress.selection import matches
+
+LARGEST_FILE = 64 << 10
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def _explain(error: ValidationError, step: type[BaseModel]) -> str:
+    problems = []
+    for problem in error.errors(include_input=False):
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            problems.append(f"unknown key {key!r}.{suggestion(key, step.model_fields)}")
+        else:
+            problems.append(f"{key}: " * bool(key) + problem["msg"].removeprefix("Value error, ") + ".")
+    return f"{step.__name__}: {' '.join(problems)}"
+
+
+class Step(BaseModel):
+    """One technique, for the layers that `include` matches and `exclude` does not."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    include: Annotated[Patterns, Field(min_length=1)] = ("*",)
+    exclude: Patterns = ()
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise PlanError(_explain(error, type(self))) from None
+
+    def selects(self, names: Iterable[str]) -> bool:
+        """A tied weight has several names. Excluding one excludes the weight, so that it stays one copy."""
+        names = list(names)
+        included, excluded = (
+            any(matches(pattern, name) for pattern in patterns for name in names)
+            for patterns in (self.include, self.exclude)
+        )
+        return included and not excluded
+
+
+class Quantize(Step):
+    """Store the weights of linear and embedding layers as integers."""
+
+    bits: Literal[4, 8] = 8
+    group: Annotated[int, Field(gt=0, le=LARGEST_GROUP, multiple_of=GROUP_MULTIPLE)] | None = None
+    """Input columns that share a scale. None is one scale per output channel."""
+    symmetric: bool = True
+    activations: str = "auto"
+    """"float", "int8", "int8/64" and so on, or "auto": the fastest of these that `tolerance` allows, per layer."""
+    tolerance: Annotated[float, Field(ge=0)] = 0.02
+    """The relative error that "auto" lets rounded activations add to a layer's output."""
+
+    @model_validator(mode="after")
+    def _check_activations(self) -> Self:
+        if self.activations != "auto":
+            ActivationFormat.parse(self.activations).check_fits(self.group)
+        return self
+
+
+_STEPS: dict[str, type[Step]] = {"quantize": Quantize}
+
+PlanLike: TypeAlias = "Plan | Step | Mapping[str, Any] | str | os.PathLike[str]"
+
+
+class Plan:
+    """A set of steps. The compiler orders them itself."""
+
+    def __init__(self, *steps: Step) -> None:
+        for step in steps:
+            if not isinstance(step, Step):
+                raise PlanError(f"Plan takes steps, as in Plan(Quantize(bits=4)), not a {type(step).__name__}.")
+        self.steps = steps
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.steps == other.steps
+
+    def __repr__(self) -> str:
+        return f"Plan({', '.join(map(repr, self.steps))})"
+
+    def to_dict(self) -> dict[str, Any]:
+        names = {kind: name for name, kind in _STEPS.items()}
+        return {"steps": [{names[type(step)]: step.model_dump(mode="json")} for step in self.steps]}
+
+    @classmethod
+    def parse(cls, plan: PlanLike) -> "Plan":
+        """Make a plan from a preset's name, a step, a dict, or the path of a JSON or YAML file."""
+        if isinstance(plan, Plan):
+            return plan
+        if isinstance(plan, Step):
+            return cls(plan)
+        if isinstance(plan, str) and plan in PRESETS:
+            return PRESETS[plan]
+        return _from_file(Path(plan)) if isinstance(plan, str | os.PathLike) else _from_data(plan)
+
+
+PRESETS = {
+    "int8": Plan(Quantize(bits=8)),
+    "int4": Plan(Quantize(bits=4, group=32, symmetric=False)),
+}
+
+
+def _from_data(data: object) -> Plan:
+    if not isinstance(data, Mapping):
+        raise PlanError(f"A plan is a mapping with a list under 'steps', not a {type(data).__name__}.")
+    for key in data.keys() - {"steps"}:
+        raise PlanError(f"Unknown key {key!r} in the plan. Steps go in a list under 'steps'.")
+    if not isinstance(data.get("steps"), list | tuple):
+        raise PlanError("A plan needs a list under 'steps', as in {'steps': [{'quantize': {'bits': 8}}]}.")
+    return Plan(*(_step(entry, number) for number, entry in enumerate(data["steps"], 1)))
+
+
+def _step(entry: object, number: int) -> Step:
+    if isinstance(entry, Step):
+        return entry
+    if not isinstance(entry, Mapping) or len(entry) != 1:
+        raise PlanError(f"Step {number} must be one name with its settings under it, as in 'quantize: {{bits: 8}}'.")
+    [(name, settings)] = entry.items()
+    if name not in _STEPS:
+        raise PlanError(f"Step {number}: unknown step {name!r}.{suggestion(str(name), _STEPS)}")
+    if not isinstance(settings, Mapping | None):
+        raise PlanError(f"Step {number}: the settings of {name!r} must be a mapping, as in '{{bits: 8}}'.")
+    try:
+        return _STEPS[name](**{str(key): value for key, value in (settings or {}).items()})
+    except PlanError as error:
+        raise PlanError(f"Step {number}, {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in settings:
+            raise ValueError(f"the key {key!r} appears twice")
+        settings[key] = value
+    return settings
+
+
+def _from_file(path: Path) -> Plan:
+    if not path.is_file():
+        presets = ", ".join(PRESETS)
+        raise PlanError(f"{str(path)!r} is neither a preset ({presets}) nor a file.{suggestion(str(path), PRESETS)}")
+    if path.stat().st_size > LARGEST_FILE:
+        raise PlanError(f"{path} is larger than a plan may be ({LARGEST_FILE >> 10} KiB).")
+    try:
+        if path.suffix.lower() == ".json":
+            return _from_data(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+        return _from_data(YAML(typ="safe", pure=True).load(path.read_bytes()))
+    except (ValueError, YAMLError, RecursionError) as error:
+        raise PlanError(f"{path}: {error}") from None

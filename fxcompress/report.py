@@ -1,0 +1,82 @@
+"""What a compile did to each layer."""
+
+import io
+
+from pydantic import BaseModel, ConfigDict
+from rich.box import SIMPLE_HEAD
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def human_bytes(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+class Layer(BaseModel):
+    """One weight matrix. It has a `format` if it was compressed, and a `reason` if it was not."""
+
+    model_config = ConfigDict(frozen=True)
+
+    names: tuple[str, ...]
+    """Several where layers are tied."""
+    shape: tuple[int, ...]
+    original_bytes: int
+    bytes: int
+    ops: tuple[str, ...] = ()
+    format: str | None = None
+    activations: str | None = None
+    error: float | None = None
+    """The relative error of the layer's output on sample inputs; for an embedding, of its rows."""
+    reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    layers: tuple[Layer, ...]
+    original_bytes: int
+    """All of the model's parameters and buffers."""
+    bytes: int
+    """All the tensors that the compiled module holds."""
+    calls: tuple[str, ...]
+    """The arguments that each captured graph takes."""
+    declined: tuple[str, ...] = ()
+    """Where one of the user's rules matched but was not applied, and why."""
+    kernels: str = ""
+    """The instruction set that the quantized ops use on this machine."""
+
+    @property
+    def ratio(self) -> float:
+        return self.original_bytes / self.bytes if self.bytes else 1.0
+
+    @property
+    def summary(self) -> str:
+        compressed = sum(layer.format is not None for layer in self.layers)
+        sizes = f"{human_bytes(self.original_bytes)} -> {human_bytes(self.bytes)} ({self.ratio:.2f}x smaller)"
+        return f"{compressed} of {len(self.layers)} layers compressed: {sizes}"
+
+    def __getitem__(self, name: str) -> Layer:
+        return {name: layer for layer in self.layers for name in layer.names}[name]
+
+    def __str__(self) -> str:
+        figures = (Column(title, justify="right") for title in ("before", "after", "error"))
+        table = Table("layer", "shape", *figures, "kernel", "result", box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for layer in self.layers:
+            activations = f", {layer.activations} activations" if layer.activations else ""
+            table.add_row(
+                " = ".join(layer.names),
+                "x".join(map(str, layer.shape)),
+                human_bytes(layer.original_bytes),
+                human_bytes(layer.bytes),
+                "" if layer.error is None else f"{layer.error:.2%}",
+                f"{'+'.join(layer.ops)} ({self.kernels})" if layer.format else "torch",
+                f"{layer.format}{activations}" if layer.format else f"unchanged: {layer.reason}",
+            )
+        text = io.StringIO()
+        Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+        rows = [line.rstrip() for line in text.getvalue().splitlines()]
+        return "\n".join([*rows, "", *self.declined, *(f"takes {call}" for call in self.calls), self.summary])

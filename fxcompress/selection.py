@@ -1,0 +1,20 @@
+"""Patterns over module names."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from fxcompress.errors import PlanError, suggestion
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a glob matches a run of whole dotted parts: "layer.1" is in "bert.layer.1.out", not in "layer.10"."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def require_matches(patterns: Iterable[str], names: Collection[str], setting: str) -> None:
+    for pattern in patterns:
+        if not any(matches(pattern, name) for name in names):
+            length = pattern.count(".") + 1
+            split = [name.split(".") for name in names]
+            runs = (".".join(parts[start : start + length]) for parts in split for start in range(len(parts)))
+            raise PlanError(f"The {setting} pattern {pattern!r} matches nothing.{suggestion(pattern, runs)}")
