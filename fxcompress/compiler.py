@@ -41,7 +41,9 @@ def _plain_inference() -> Iterator[None]:
 class Compiler:
     """Builds the graphs of one model. They share its packed weights."""
 
-    def __init__(self, model: nn.Module, plan: Plan, rules: Sequence[Rule], console: Console | None, watch: Watcher | None) -> None:
+    def __init__(
+        self, model: nn.Module, plan: Plan, rules: Sequence[Rule], console: Console | None, watch: Watcher | None
+    ) -> None:
         with _plain_inference():
             self.source = Source(model)
         self._rules, self._watch = rules, watch

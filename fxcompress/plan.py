@@ -8,12 +8,14 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 
 from fxcompress.errors import PlanError, suggestion
 from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat
 from fxcompress.selection import matches
 
 LARGEST_FILE = 64 << 10
+DEEPEST_YAML = 16
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -158,6 +160,10 @@ def _from_file(path: Path) -> Plan:
     try:
         if path.suffix.lower() == ".json":
             return _from_data(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
-        return _from_data(YAML(typ="safe", pure=True).load(path.read_bytes()))
-    except (ValueError, YAMLError, RecursionError) as error:
+        yaml = YAML(typ="safe", pure=True)
+        yaml.max_depth = DEEPEST_YAML
+        return _from_data(yaml.load(path.read_bytes()))
+    except (RecursionError, MaxDepthExceededError):
+        raise PlanError(f"{path} is nested far deeper than a plan is.") from None
+    except (ValueError, YAMLError) as error:
         raise PlanError(f"{path}: {error}") from None

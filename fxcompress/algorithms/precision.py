@@ -5,6 +5,7 @@ channels, and that rounding would ruin the model. Those get, in order of cost: a
 """
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import torch
@@ -19,11 +20,13 @@ FLOAT = ActivationFormat(quantized=False)
 _MEASURED_OUTPUTS = 512
 _FEWEST_ROWS_TO_BALANCE = 32
 _STRENGTHS = (0.0, 0.25, 0.5)
-"""Powers of a channel's spread to move from the input into the weight. 0 only centres."""
+"""How far to even out each channel's size in the input and in the weight. 0 only centres; 0.5 makes them equal."""
 _WORTHWHILE = 0.9
 """A balance must bring the error down to this share."""
 _HIDDEN_SHARE = 1 / 3
 """Noise of this share of the weights' own error raises the total by 5%."""
+_PER_TOKEN_SHARE = 0.7
+"""Groups cost little time and float activations a lot, so the step up to groups comes before the tolerance is used."""
 _ACTIVATION_GROUP = 64
 
 
@@ -49,72 +52,93 @@ def _informative(outputs: Tensor) -> Tensor:
     return outputs - outputs.mean(1, keepdim=True)
 
 
+def _measured_rows(weight: Tensor) -> Tensor:
+    return weight[:: ceil_div(len(weight), _MEASURED_OUTPUTS)].float().contiguous()
+
+
+def _relative_spread(values: Tensor) -> Tensor:
+    """Each column's size against a typical column. Quiet ones count as less quiet: other inputs may wake them."""
+    spread = values.square().mean(0).sqrt()
+    return (spread / spread.median()).nan_to_num(1, posinf=1).clamp(0.25, 1e4)
+
+
 def _fit_balance(weight: Tensor, inputs: Tensor, strength: float) -> Balance:
+    # A few tokens, such as a sequence's first, are hundreds of times longer than the rest. They must not set the fit.
+    lengths = inputs.norm(dim=1, keepdim=True)
+    inputs = inputs * (2 * lengths.median() / lengths).clamp(max=1).nan_to_num(1)
     centre = inputs.mean(0)
-    spread = (inputs - centre).square().mean(0).sqrt()
-    typical = spread.median().clamp(min=torch.finfo(torch.float32).tiny)
-    # Channels that were quiet in the sample are not amplified: they may be loud on other inputs.
-    gain = (spread / typical).clamp(1, 1e4) ** -strength
-    shift = torch.cat([slab.float() @ centre for slab in weight.split(4096)])
-    return Balance(centre, gain, shift)
+    gain = (_relative_spread(_measured_rows(weight)) / _relative_spread(inputs - centre)) ** strength
+    return Balance(centre, gain, torch.cat([slab.float() @ centre for slab in weight.split(_MEASURED_OUTPUTS)]))
 
 
 class _Trial:
     """Measures formats on some of a weight's rows."""
 
     def __init__(self, weight: Tensor, format: WeightFormat, inputs: Tensor | None, looked_up: bool) -> None:
-        self.weight = weight[:: ceil_div(len(weight), _MEASURED_OUTPUTS)].float().contiguous()
-        self._format = dataclasses.replace(format, rows=len(self.weight))
+        self.weight = _measured_rows(weight)
+        self.quantized = _quantize(self.weight, format, None)
         self._inputs, self._looked_up = inputs, looked_up
         if inputs is not None:
             self._expected = F.linear(inputs, self.weight)
             self._signal = _informative(self._expected)
 
-    def quantize(self, balance: Balance | None) -> QuantizedWeight:
-        return round_to_nearest(self.weight, dataclasses.replace(self._format, balanced=bool(balance)), balance)
-
-    def error(self, quantized: QuantizedWeight, activations: ActivationFormat) -> float:
+    def error(self, activations: ActivationFormat) -> float:
         errors = []
         if self._inputs is not None:
-            errors.append(_relative(quantized.linear(self._inputs, activations) - self._expected, self._signal))
+            errors.append(_relative(self.quantized.linear(self._inputs, activations) - self._expected, self._signal))
         if self._inputs is None or self._looked_up:
-            errors.append(_relative(quantized.dequantize() - self.weight, self.weight))
+            errors.append(_relative(self.quantized.dequantize() - self.weight, self.weight))
         return max(errors)
 
 
-def _ladder(format: WeightFormat) -> list[ActivationFormat]:
+def _ladder(format: WeightFormat, tolerance: float) -> list[tuple[ActivationFormat, float]]:
+    """Formats from fastest to slowest, each with the error that it may add."""
     grouped = ActivationFormat(True, format.group or _ACTIVATION_GROUP)
-    return [ActivationFormat(True), grouped, FLOAT]
+    return [(ActivationFormat(True), _PER_TOKEN_SHARE * tolerance), (grouped, tolerance)]
 
 
-def choose(
-    weight: Tensor,
-    format: WeightFormat,
-    activations: ActivationFormat | None,
-    tolerance: float,
-    inputs: Tensor | None,
-    looked_up: bool,
+def _quantize(weight: Tensor, format: WeightFormat, balance: Balance | None) -> QuantizedWeight:
+    return round_to_nearest(weight, dataclasses.replace(format, rows=len(weight), balanced=bool(balance)), balance)
+
+
+def _best_strength(trial: _Trial, fitting: Tensor, activations: ActivationFormat, enough: float) -> float | None:
+    """The strength of balance to use, if one is worth its cost. The trial is left with the winner."""
+    bar, best, kept = trial.error(activations), None, trial.quantized
+    if bar <= enough:
+        return None
+    bar *= _WORTHWHILE
+    for strength in _STRENGTHS:
+        trial.quantized = _quantize(trial.weight, kept.format, _fit_balance(trial.weight, fitting, strength))
+        if (error := trial.error(activations)) < bar:
+            bar, best, kept = error, strength, trial.quantized
+    trial.quantized = kept
+    return best
+
+
+def quantize_as_told(
+    weight: Tensor, format: WeightFormat, activations: ActivationFormat, inputs: Tensor | None, looked_up: bool
 ) -> Choice:
-    """Quantize a weight. `activations` of None is chosen here, from `inputs`: rows that the layer has seen."""
-    inputs = inputs if inputs is not None and inputs.any() else None
-    can_balance = activations is None and inputs is not None and len(inputs) >= _FEWEST_ROWS_TO_BALANCE
-    # A balance is judged on rows that it was not fitted to.
-    trial = _Trial(weight, format, inputs[1::2] if inputs is not None and can_balance else inputs, looked_up)
-    ladder = [activations] if activations else _ladder(format) if inputs is not None else [FLOAT]
+    """`inputs` are rows that the layer has seen. `looked_up` says that an embedding reads the weight."""
+    error = _Trial(weight, format, inputs, looked_up).error(activations)
+    return Choice(_quantize(weight, format, None), activations, error)
 
-    best, strength = trial.quantize(None), None
-    bar = trial.error(best, ladder[0])
-    if inputs is not None and can_balance and bar > tolerance:
-        bar *= _WORTHWHILE
-        for candidate in _STRENGTHS:
-            quantized = trial.quantize(_fit_balance(trial.weight, inputs[0::2], candidate))
-            if (error := trial.error(quantized, ladder[0])) < bar:
-                best, strength, bar = quantized, candidate, error
 
-    floor = trial.error(best, FLOAT)
-    allowed = floor**2 + max(tolerance, _HIDDEN_SHARE * floor) ** 2
-    for chosen in ladder:
-        if (error := trial.error(best, chosen)) ** 2 <= allowed:
-            break
-    balance = None if inputs is None or strength is None else _fit_balance(weight, inputs, strength)
-    return Choice(round_to_nearest(weight, dataclasses.replace(format, balanced=bool(balance)), balance), chosen, error)
+def quantize_by_trial(
+    weight: Tensor, format: WeightFormat, tolerance: float, inputs: Tensor | None, looked_up: bool
+) -> Choice:
+    """Use the fastest activations that add no more than `tolerance` to the error."""
+    if inputs is None:
+        return quantize_as_told(weight, format, FLOAT, None, looked_up)
+    ladder, balance = _ladder(format, tolerance), None
+    if len(inputs) < _FEWEST_ROWS_TO_BALANCE:
+        trial = _Trial(weight, format, inputs, looked_up)
+    else:
+        trial = _Trial(weight, format, inputs[1::2], looked_up)  # judged on rows that the balance was not fitted to
+        if (strength := _best_strength(trial, inputs[0::2], *ladder[0])) is not None:
+            balance = _fit_balance(weight, inputs, strength)
+    quantized, floor = _quantize(weight, format, balance), trial.error(FLOAT)
+    for activations, allowed in ladder:
+        error = trial.error(activations)
+        if error <= math.hypot(floor, max(allowed, _HIDDEN_SHARE * floor)):
+            return Choice(quantized, activations, error)
+    return Choice(quantized, FLOAT, floor)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class RowSample:
-    """Every finite row that is added has the same chance of being kept."""
+    """Every row that is finite and not zero has the same chance of being kept."""
 
     def __init__(self, width: int, size: int = 256) -> None:
         self._size = size
@@ -16,13 +16,12 @@ class RowSample:
         rows = values.reshape(-1, values.shape[-1])
         lots, chosen = torch.rand(len(rows), generator=self._generator).topk(min(self._size, len(rows)))
         rows = rows[chosen].bfloat16()
-        finite = rows.isfinite().all(1)
-        rows, lots = torch.cat([self._rows, rows[finite]]), torch.cat([self._lots, lots[finite]])
+        telling = rows.isfinite().all(1) & rows.any(1)
+        rows, lots = torch.cat([self._rows, rows[telling]]), torch.cat([self._lots, lots[telling]])
         self._lots, kept = lots.topk(min(self._size, len(lots)))
         self._rows = rows[kept]
 
-    @property
-    def rows(self) -> Tensor:
-        """The distinct rows, in random order. Repeats would make a fit look better than it is."""
-        distinct = self._rows.float().unique(dim=0)
-        return distinct[torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0))]
+    def rows(self) -> Tensor | None:
+        """The distinct rows in random order, or None without any. Repeats would make a fit look better than it is."""
+        positions = {row.tobytes(): position for position, row in enumerate(self._rows.view(torch.int16).numpy())}
+        return self._rows[list(positions.values())].float() if positions else None

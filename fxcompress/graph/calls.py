@@ -11,6 +11,9 @@ from fxcompress.graph.structure import Flattened
 
 Batch: TypeAlias = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 
+UNNAMED = "argument_"
+"""With its position, the name of an argument that `*args` takes."""
+
 
 class Call(Flattened):
     """Arguments by name, in sorted order. `positional` names those that the caller gave by position."""
@@ -36,7 +39,7 @@ class Parameters:
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         names = self.positional[: len(args)]
-        names += tuple(f"argument_{position}" for position in range(len(names), len(args)))
+        names += tuple(f"{UNNAMED}{position}" for position in range(len(names), len(args)))
         named = dict(zip(names, args, strict=True), **kwargs)
         if len(named) < len(args) + len(kwargs):
             raise TypeError(f"forward() got multiple values for {', '.join(sorted(kwargs.keys() & set(names)))}")

@@ -25,13 +25,20 @@ def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _widened(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Examples to try, boldest first. An axis of size 1 broadcasts against anything, so a trace would freeze it."""
-    batch = 2 if all(tensor.shape[0] == 1 for tensor in tensors if tensor.ndim) else 1
+    """Examples to try, boldest first. A trace freezes an axis of size 1."""
     shapes = [list(tensor.shape) for tensor in tensors]
-    batched = [[batch * size for size in shape[:1]] + shape[1:] for shape in shapes]
-    lengthened = [[*shape[:1], 3, *shape[2:]] if shape[1:2] == [1] and len(shape) <= 3 else shape for shape in batched]
+
+    def grown(first: int, second: int) -> list[list[int]]:
+        # Past three axes, the second is one of channels or heads.
+        wanted = [(first, second if len(shape) <= 3 else 1) for shape in shapes]
+        return [
+            [new[axis] if size == 1 and axis < 2 else size for axis, size in enumerate(shape)]
+            for shape, new in zip(shapes, wanted, strict=True)
+        ]
+
+    batch_first = all(shape[0] == 1 for shape in shapes if shape)
     tried = [shapes]
-    for wider in (lengthened, batched):
+    for wider in (grown(2, 3), grown(2, 1)) if batch_first else (grown(2, 2), grown(1, 3)):
         if wider not in tried and all(tensor.numel() for tensor in tensors):
             tried.append(wider)
             yield [resized(tensor, shape) for tensor, shape in zip(tensors, wider, strict=True)]
@@ -62,7 +69,7 @@ class Captured:
         self._structure = call.structure
         self._inputs = self.module.graph.find_nodes(op="placeholder")
         self._vocabularies = [_vocabulary(node) for node in self._inputs]
-        self._harmless_at_one: set[str] = set()
+        self._right_at_one: dict[str, bool] = {}
         self._check_size_one(source, call)
 
     def accepts(self, call: Call) -> bool:
@@ -84,6 +91,7 @@ class Captured:
             ]
         except CaptureError:  # what cannot be checked is not assumed
             return exact_signature(self._structure, self.example)
+        conditions += [("Unequality", name, 1) for name in names.values() if not self._right_at_one.get(name, True)]
         specs = zip(self.example, named_shapes, self._vocabularies, strict=True)
         return Signature(
             self._structure,
@@ -94,7 +102,7 @@ class Captured:
 
     def _relaxed(self, condition: sizes.Expression) -> sizes.Expression:
         names = sizes.names_in(condition)
-        if len(names) == 1 and names <= self._harmless_at_one and not sizes.holds(condition, dict.fromkeys(names, 1)):
+        if len(names) == 1 and self._right_at_one.get(*names) and not sizes.holds(condition, dict.fromkeys(names, 1)):
             simple: dict[sizes.Expression, sizes.Expression] = {
                 ("Unequality", *names, 1): 1,
                 ("StrictGreaterThan", *names, 1): ("GreaterThan", *names, 1),
@@ -103,17 +111,17 @@ class Captured:
         return condition
 
     def _check_size_one(self, source: Source, call: Call) -> None:
-        """Models take short cuts at size 1. Where the graph gives the model's result anyway, let it serve that size."""
-        if any(is_written(node) for node in self.module.graph.find_nodes(op="get_attr")):
-            return
+        """Run the graph and the model with each size at 1, where guards mislead in both directions.
+
+        Models branch there to take short cuts that change nothing, and `squeeze()` changes a rank with no guard.
+        """
+        has_state = any(is_written(node) for node in self.module.graph.find_nodes(op="get_attr"))
         signature = self.signature()
         for hint in set(signature.sizes.values()):
-            axes = {name for name, size in signature.sizes.items() if size == hint}
+            axes = [name for name, size in signature.sizes.items() if size == hint]
             trial = {**signature.sizes, **dict.fromkeys(axes, 1)}
-            if not signature.admits(trial):
-                shapes = [[sizes.evaluate(size, trial) for size in spec.shape] for spec in signature.tensors]
-                if self._agrees(source, call, shapes):
-                    self._harmless_at_one |= axes
+            shapes = [[sizes.evaluate(size, trial) for size in spec.shape] for spec in signature.tensors]
+            self._right_at_one |= dict.fromkeys(axes, not has_state and self._agrees(source, call, shapes))
 
     def _agrees(self, source: Source, call: Call, shapes: list[list[int]]) -> bool:
         outputs: list[Structure] = []
@@ -121,7 +129,7 @@ class Captured:
             tensors = [resized(tensor, shape) for tensor, shape in zip(self.example, shapes, strict=True)]
             expected = FlatModel(source.model, call, outputs.append)(*copies(tensors))
             results = self.module.forward(*copies(tensors))
-        except Exception:  # the guard stays, and a call of that size gets its own capture or error
+        except Exception:  # a call of that size then gets its own capture or error
             return False
         return outputs == [self.outputs] and all(map(_same_to_rounding, results, expected))
 

@@ -33,7 +33,9 @@ def is_free_name(name: str) -> bool:
 def free_name(wish: str, taken: Iterable[str]) -> str:
     stem = re.sub(r"\W", "_", wish, flags=re.ASCII)
     stem = stem if is_free_name(stem) else f"t_{stem}"
-    return next(name for name in itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1))) if name not in taken)
+    return next(
+        name for name in itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1))) if name not in taken
+    )
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

@@ -1,16 +1,18 @@
 """Questions about fx nodes."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 
 def op_name(target: Any) -> str:
     """Such as "aten.linear" or "getitem"."""
-    return str(target.overloadpacket) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
+    packet = getattr(target, "overloadpacket", target)
+    return str(packet) if isinstance(packet, OpOverloadPacket) else getattr(target, "__name__", str(target))
 
 
 def fake(node: Node) -> Any:
@@ -71,8 +73,7 @@ def aliases(node: Node) -> Iterator[Node]:
     while pending:
         current = pending.pop()
         yield current
-        is_list = isinstance(current.meta.get("val"), list | tuple)
-        pending += [user for user in current.users if is_list or any(_aliasing(user, current))]
+        pending += [user for user in current.users if user.target is operator.getitem or any(_aliasing(user, current))]
 
 
 def is_written(node: Node) -> bool:
@@ -82,3 +83,9 @@ def is_written(node: Node) -> bool:
         for alias in aliases(node)
         for user in alias.users
     )
+
+
+def attributes(module: torch.fx.GraphModule) -> dict[str, torch.Tensor]:
+    """The tensors that a graph reads, by attribute name."""
+    found = {node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+    return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}

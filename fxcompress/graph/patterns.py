@@ -138,6 +138,14 @@ class OpCall(Pattern):
         return [self.op]
 
 
+def captured_names(part: Any) -> set[str]:
+    if isinstance(part, Pattern):
+        own = {part.name} if isinstance(part, _Refined) and part.name else set()
+        return own | captured_names(vars(part))
+    inner = part.values() if isinstance(part, Mapping) else part if isinstance(part, list | tuple) else ()
+    return set().union(*map(captured_names, inner))
+
+
 def var(name: str | None = None) -> Pattern:
     """Any argument. A rule receives a `torch.fx.Node`, or the literal."""
     return _Anything().named(name) if name else _Anything()

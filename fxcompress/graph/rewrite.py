@@ -18,10 +18,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from fxcompress.errors import RuleError
 from fxcompress.graph.constants import Constant, Constants
 from fxcompress.graph.nodes import fake, is_written, module_of, op_name, writes
-from fxcompress.graph.patterns import Match, OpCall, Pattern, ops_of
+from fxcompress.graph.patterns import Match, OpCall, Pattern, captured_names, ops_of
 from fxcompress.graph.tracing import size_oblivious
 
 _MOST_SWEEPS = 16
+_MOST_GROWTH = 128
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,14 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Any]], Rule]:
     """
     if not isinstance(pattern, Pattern) or not pattern.roots():
         raise RuleError("A rule's pattern must start with call(...).")
-    return lambda function: Rule(function.__name__, pattern, function, tuple(inspect.signature(function).parameters))
+
+    def decorate(function: Callable[..., Any]) -> Rule:
+        parameters = tuple(inspect.signature(function).parameters)
+        for name in set(parameters) - captured_names(pattern) - {"node"}:
+            raise RuleError(f"{function.__name__} takes {name!r}, which its pattern does not capture.")
+        return Rule(function.__name__, pattern, function, parameters)
+
+    return decorate
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ def rewrite(module: GraphModule, rules: Sequence[Rule], constants: Constants) ->
     for position, each in enumerate(rules):
         for op in each.pattern.roots():
             by_op[op].append(position)
-    editor = _Editor(module, constants)
+    editor, most_nodes = _Editor(module, constants), _MOST_GROWTH * len(module.graph.nodes)
     for _ in range(_MOST_SWEEPS):
         declined, applied = [], set()
         for node in list(module.graph.nodes):
@@ -84,6 +92,8 @@ def rewrite(module: GraphModule, rules: Sequence[Rule], constants: Constants) ->
         if not applied:
             editor.finish()
             return declined
+        if len(module.graph.nodes) > most_nodes:
+            break
     raise RuleError(f"These rules keep matching their own results: {', '.join(sorted(applied))}.")
 
 

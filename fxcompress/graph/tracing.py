@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.fx.experimental._config as shape_config
 from torch import Tensor, nn
+from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 
@@ -57,8 +58,8 @@ def size_oblivious() -> Any:
 
 
 def export_dynamic(module: nn.Module, tensors: Sequence[Tensor]) -> torch.export.ExportedProgram:
-    """Export a module whose forward is `*tensors`, with every axis dynamic that can be."""
-    axes = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
+    """Export a module whose forward is `*tensors`, with every axis dynamic that can be and is longer than 1."""
+    axes = tuple({axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in tensors)
     # On failure export prints the whole partial graph, which would bury our message.
     with size_oblivious(), contextlib.redirect_stderr(io.StringIO()):
         return torch.export.export(module, copies(tensors), dynamic_shapes=(axes,) if axes else None, strict=False)

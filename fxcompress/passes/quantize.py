@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxcompress import kernels
-from fxcompress.algorithms.precision import choose
+from fxcompress.algorithms.precision import quantize_as_told, quantize_by_trial
 from fxcompress.algorithms.samples import RowSample
 from fxcompress.errors import PlanError
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
@@ -155,9 +155,11 @@ class Quantizer:
         elif not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
             self._reasons[view.key] = "it holds NaN or infinity"
         else:
-            activations = None if step.activations == "auto" else ActivationFormat.parse(step.activations)
-            inputs = candidate.inputs.rows if candidate.inputs else None
-            choice = choose(weight, format, activations, step.tolerance, inputs, "embedding" in candidate.ops)
+            uses = candidate.inputs.rows() if candidate.inputs else None, "embedding" in candidate.ops
+            if step.activations == "auto":
+                choice = quantize_by_trial(weight, format, step.tolerance, *uses)
+            else:
+                choice = quantize_as_told(weight, format, ActivationFormat.parse(step.activations), *uses)
             tensor = pack(choice.weight)
             self._constants.add(tensor, f"{self._constants.names[view.key][0]}.packed")
             packed = _Packed(tensor, choice.weight.format, choice.activations, choice.error, candidate.ops)

@@ -1,0 +1,3 @@
+from fxcompress.cli.main import main
+
+main()

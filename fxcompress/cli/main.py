@@ -1,0 +1,177 @@
+"""The commands."""
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+
+import fxcompress
+from fxcompress.cli.measure import agreement, latencies, runner
+from fxcompress.cli.passes import PassPrinter
+from fxcompress.cli.subjects import ModelError, Subject, find_subject
+from fxcompress.export.saved import MANIFEST
+from fxcompress.graph.calls import UNNAMED, Batch
+from fxcompress.graph.structure import rebuild
+from fxcompress.module import CompiledModule
+
+app = typer.Typer(
+    help="Make a trained PyTorch model smaller and faster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class FloatType(enum.StrEnum):
+    float32 = enum.auto()
+    float16 = enum.auto()
+    bfloat16 = enum.auto()
+
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face name or folder, or module:factory.")]
+ModelOrSaved = Annotated[str, typer.Argument(help="A model, or a folder that 'compress' saved.")]
+PlanOption = Annotated[str | None, typer.Option(help="int8 (the default), int4, or a JSON or YAML file.")]
+Text = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="Calibration text: UTF-8, a sample to a line.")
+]
+Dtype = Annotated[FloatType | None, typer.Option(help="The type to load a Hugging Face model in (default: float32).")]
+Seconds = Annotated[float, typer.Option(min=0, help="How long to time for.")]
+
+
+def _console() -> Console:
+    return Console(file=sys.stderr)
+
+
+def _compile(
+    model: str, plan: str | None, text: Path | None, dtype: FloatType | None, **options: Any
+) -> tuple[Subject, CompiledModule]:
+    parsed = fxcompress.Plan.parse(plan or "int8")
+    if _is_saved(model):
+        raise ModelError(f"{model} is compressed already. This command needs the original model.")
+    subject = find_subject(model, dtype and getattr(torch, dtype), text)
+    inputs: dict[str, Any] = {"example_inputs": subject.example, "calibration": subject.calibration, "progress": True}
+    return subject, fxcompress.compile(subject.model, parsed, **(inputs | options))
+
+
+def _is_saved(model: str) -> bool:
+    return (Path(model) / MANIFEST).exists()
+
+
+def _compile_or_load(
+    model: str, plan: str | None, text: Path | None, dtype: FloatType | None
+) -> tuple[Subject | None, CompiledModule]:
+    if _is_saved(model) and not (plan or text or dtype):
+        return None, fxcompress.load(model)
+    return _compile(model, plan, text, dtype)
+
+
+def _speed(small: CompiledModule, subject: Subject | None, batch: Batch, seconds: float) -> str:
+    modules = [small] if subject is None else [small, subject.model]
+    compressed, *original = latencies([runner(module, batch) for module in modules], seconds, _console())
+    ours = f"{compressed * 1e3:.2f} ms"
+    times = f"{original[0] * 1e3:.2f} ms -> {ours} ({original[0] / compressed:.2f}x the speed)" if original else ours
+    return f"{times} on {torch.get_num_threads()} threads, {small.report.kernels}"
+
+
+@app.command()
+def compress(
+    model: Model,
+    plan: PlanOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", file_okay=False, help="A folder to save into.")
+    ] = None,
+    text: Text = None,
+    dtype: Dtype = None,
+    report: Annotated[bool, typer.Option(help="Also print what was done to each layer.")] = False,
+    seconds: Seconds = 2,
+) -> None:
+    """Compress a model, and print its size, speed-up and agreement with the original."""
+    subject, small = _compile(model, plan, text, dtype)
+    results = [runner(module, subject.evaluation)() for module in (subject.model, small)]
+    if output:
+        fxcompress.save(small, output)
+        if subject.tokenizer:
+            subject.tokenizer.save_pretrained(output / "tokenizer")
+    speed = _speed(small, subject, subject.evaluation, seconds)
+    if report:
+        print(small.report, end="\n\n")
+    print(f"Size       {small.report.summary}")
+    print(f"Speed      {speed}")
+    print(f"Agreement  {agreement(results[0], results[1], subject.evaluation)}, on {subject.evaluation_kind}")
+    if output:
+        print(f"Saved      {output}")
+
+
+@app.command()
+def inspect(
+    model: Model,
+    plan: PlanOption = None,
+    passes: Annotated[list[str] | None, typer.Option("--pass", help="Show only this pass. Repeatable.")] = None,
+    modules: Annotated[list[str] | None, typer.Option("--module", help="Show only this module. Repeatable.")] = None,
+    diff: Annotated[bool, typer.Option(help="Show only what each pass changed.")] = False,
+    text: Text = None,
+    dtype: Dtype = None,
+) -> None:
+    """Print the graph after each pass."""
+    _compile(model, plan, text, dtype, watch=PassPrinter(passes or (), modules or (), diff), progress=False)
+
+
+@app.command()
+def export(
+    model: ModelOrSaved,
+    output: Annotated[Path, typer.Argument(dir_okay=False, help="The ONNX file to write.")],
+    plan: PlanOption = None,
+    text: Text = None,
+    dtype: Dtype = None,
+) -> None:
+    """Export to ONNX, and check the file in ONNX Runtime."""
+    _, small = _compile_or_load(model, plan, text, dtype)
+    with _console().status("Exporting"):
+        comparison = fxcompress.export_onnx(small, output)
+    print(comparison)
+
+
+def _sized_batch(small: CompiledModule, batch: int | None, length: int | None) -> tuple[str, Batch]:
+    signature = small.programs[0].signature
+    sizes = dict(signature.sizes)
+    for axis, (option, size) in enumerate((("--batch", batch), ("--length", length))):
+        names = [spec.shape[axis] for spec in signature.tensors if len(spec.shape) > axis]
+        free = [name for name in names if isinstance(name, str)]
+        if size and not free:
+            raise ModelError(f"{option} does not apply: the model takes {signature}.")
+        sizes |= dict.fromkeys(free, size or (1, 32)[axis])
+    if not signature.admits(sizes):
+        raise ModelError(f"Those sizes do not fit: the model takes {signature}.")
+    tensors = signature.sample(sizes)
+    named = rebuild(signature.structure, iter(tensors))
+    unnamed = any(name.startswith(UNNAMED) for name in named)
+    return " x ".join(map(str, tensors[0].shape if tensors else ())), tuple(named.values()) if unnamed else named
+
+
+@app.command()
+def bench(
+    model: ModelOrSaved,
+    plan: PlanOption = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Batch size (default: 1).")] = None,
+    length: Annotated[int | None, typer.Option(min=1, help="Sequence length (default: 32).")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="Threads (default: torch's).")] = None,
+    dtype: Dtype = None,
+    seconds: Seconds = 5,
+) -> None:
+    """Time the compressed model on made-up inputs, beside the original if that is given."""
+    if threads:
+        torch.set_num_threads(threads)
+    subject, small = _compile_or_load(model, plan, None, dtype)
+    shape, inputs = _sized_batch(small, batch, length)
+    print(f"{shape}: {_speed(small, subject, inputs, seconds)}")
+
+
+def main() -> None:
+    try:
+        app()
+    except (fxcompress.FxcompressError, OSError) as error:
+        sys.exit(f"error: {error}")

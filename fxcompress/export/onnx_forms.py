@@ -1,0 +1,159 @@
+"""The quantized ops in standard ONNX, with their weights still packed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset21 as op
+from torch import Tensor
+
+from fxcompress import kernels
+from fxcompress.formats.portable import to_parts, two_to_a_byte
+from fxcompress.formats.quantized import (
+    ACTIVATION_LIMIT,
+    SMALLEST_PEAK,
+    ActivationFormat,
+    QuantizedWeight,
+    WeightFormat,
+)
+from fxcompress.formats.tiles import unpack
+
+OPSET = 21
+"""The first with 4-bit types and blocked DequantizeLinear."""
+
+_FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
+_LONGEST_EXACT_SUM = 2**31 // 255**2
+"""Columns for which MatMulInteger's 32-bit sum of two uint8 factors cannot overflow."""
+
+
+def _constant(tensor: Tensor, bits: int | None = None) -> Any:
+    """Narrow types are stored as they are. `bits` of 4 packs byte codes into ONNX's uint4."""
+    if bits == 4:
+        packed = two_to_a_byte(tensor.flatten()).numpy()
+        return op.Constant(value=ir.PackedTensor(packed, ir.DataType.UINT4, shape=list(tensor.shape)))
+    return op.Constant(value=ir.tensor(tensor.contiguous()))
+
+
+def _number(value: float) -> Any:
+    return op.Constant(value_float=value)
+
+
+def _narrow(values: Any, dtype: ir.DataType) -> Any:
+    if dtype == _FLOAT:
+        return values
+    limit = torch.finfo(torch.float16).max
+    return op.Cast(op.Where(op.IsInf(values), values, op.Clip(values, _number(-limit), _number(limit))), to=dtype)
+
+
+def _reshape_last(values: Any, axes: int, shape: list[int]) -> Any:
+    """Give the last `axes` axes a new shape."""
+    return op.Reshape(values, op.Concat(op.Shape(values, end=-axes), op.Constant(value_ints=shape), axis=0), allowzero=1)
+
+
+def _in_groups(values: Any, width: int, group: int) -> Any:
+    if missing := -width % group:
+        values = op.Pad(values, [0, missing], None, [-1])
+    return _reshape_last(values, 1, [(width + missing) // group, group])
+
+
+def _ungrouped(groups: Any, width: int, group: int) -> Any:
+    missing = -width % group
+    values = _reshape_last(groups, 2, [width + missing])
+    return op.Slice(values, [0], [width], [-1]) if missing else values
+
+
+def _quantize_rows(values: Any) -> tuple[Any, Any]:
+    """Float codes and scales along the last axis."""
+    peak = op.Max(op.ReduceMax(op.Abs(values), [-1]), _number(SMALLEST_PEAK))
+    codes = op.Round(op.Mul(values, op.Div(_number(ACTIVATION_LIMIT), peak)))
+    total = op.ReduceSum(values, [-1])  # ReduceMax may lose a NaN
+    return codes, op.Add(op.Div(peak, _number(ACTIVATION_LIMIT)), op.Sub(total, total))
+
+
+class _Weight:
+    """The constants of one weight, each made once. A table is stored by row, so that an embedding can gather it."""
+
+    def __init__(self, weight: QuantizedWeight, is_table: bool) -> None:
+        self.format = format = weight.format
+        self.balance = [_constant(part) for part in weight.balance or ()]
+        self._is_table = is_table
+        # ONNX Runtime's default zero is not the midpoint for unsigned codes, so zeros are always given.
+        zeros = (
+            torch.full_like(weight.scales, format.midpoint, dtype=torch.uint8) if weight.zeros is None else weight.zeros
+        )
+        if is_table:
+            self._codes, self._scales, self._zeros = map(_constant, (to_parts(weight)["codes"], weight.scales, zeros))
+        else:
+            self._codes, self._zeros = _constant(weight.codes.T, format.bits), _constant(zeros.T, format.bits)
+            self._scales = _constant(weight.scales.T)
+
+    def _unpacked(self, rows: Any) -> Any:
+        """Rows of a table, a code to a byte."""
+        if self.format.bits == 8:
+            return rows
+        shifts, mask = (_constant(torch.tensor(numbers, dtype=torch.uint8)) for numbers in ([0, 4], 15))
+        pairs = op.BitwiseAnd(op.BitShift(op.Unsqueeze(rows, [-1]), shifts, direction="RIGHT"), mask)
+        return _ungrouped(pairs, self.format.columns, 2)
+
+    def by_column(self) -> tuple[Any, Any, Any]:
+        """Codes [columns, rows], and float32 scales and zeros [groups, rows]. A runtime folds this at load."""
+        parts = self._codes, op.Cast(self._scales, to=_FLOAT), self._zeros
+        if self._is_table:
+            codes, scales, zeros = (op.Transpose(part, perm=[1, 0]) for part in (self._unpacked(parts[0]), *parts[1:]))
+            return codes, scales, zeros
+        return parts
+
+    def gather(self, indices: Any) -> Any:
+        width, group = self.format.columns, self.format.group_width
+        codes = op.Cast(self._unpacked(op.Gather(self._codes, indices)), to=_FLOAT)
+        scales, zeros = (
+            op.Unsqueeze(op.Cast(op.Gather(part, indices), to=_FLOAT), [-1]) for part in (self._scales, self._zeros)
+        )
+        values = _ungrouped(op.Mul(op.Sub(_in_groups(codes, width, group), zeros), scales), width, group)
+        return op.Mul(values, self.balance[1]) if self.balance else values
+
+
+def _integer_product(x: Any, weight: _Weight) -> Any:
+    # Both factors are unsigned: ONNX Runtime's uint8 x int8 kernel saturates on processors without VNNI.
+    codes, scales, zeros = weight.by_column()
+    inputs, input_scales = _quantize_rows(x)
+    unsigned = op.Cast(op.Add(inputs, _number(128)), to=_UINT8)
+    sums = op.MatMulInteger(unsigned, codes, _constant(torch.tensor(128, dtype=torch.uint8)), op.Squeeze(zeros, [0]))
+    return op.Mul(op.Mul(op.Cast(sums, to=_FLOAT), op.Squeeze(scales, [0])), input_scales)
+
+
+def _float_product(x: Any, weight: _Weight, activations: ActivationFormat) -> Any:
+    width = weight.format.columns
+    if activations.quantized:
+        group = min(activations.group or width, width)
+        x = _ungrouped(op.Mul(*_quantize_rows(_in_groups(x, width, group))), width, group)
+    return op.MatMul(x, op.DequantizeLinear(*weight.by_column(), axis=0, block_size=weight.format.group_width))
+
+
+def translations(tensors: Mapping[str, Tensor], tables: set[str]) -> dict[Any, Callable[..., Any]]:
+    """The translation table for one export. Both arguments go by the name of a packed weight's graph input."""
+    weights: dict[str, _Weight] = {}
+
+    def find(packed: ir.Value, format: str) -> _Weight:
+        name = str(packed.name)
+        if name not in weights:
+            weights[name] = _Weight(unpack(tensors[name], WeightFormat.parse(format)), name in tables)
+        return weights[name]
+
+    def linear(x: Any, weight: Any, bias: Any, format: str, activations: str) -> Any:
+        found, rounding, dtype = find(weight, format), ActivationFormat.parse(activations), x.dtype
+        x = op.Cast(x, to=_FLOAT)
+        if found.balance:
+            x = op.Mul(op.Sub(x, found.balance[0]), found.balance[1])
+        per_channel = found.format.bits == 8 and found.format.groups == 1 and found.format.columns <= _LONGEST_EXACT_SUM
+        is_integer = per_channel and rounding == ActivationFormat(quantized=True)
+        result = _integer_product(x, found) if is_integer else _float_product(x, found, rounding)
+        for addend in [*found.balance[2:], *([] if bias is None else [op.Cast(bias, to=_FLOAT)])]:
+            result = op.Add(result, addend)
+        return _narrow(result, dtype)
+
+    def embedding(indices: Any, weight: Any, format: str, dtype: int) -> Any:
+        return _narrow(find(weight, format).gather(indices), ir.DataType(dtype))
+
+    return {kernels.quantized_linear: linear, kernels.quantized_embedding: embedding}

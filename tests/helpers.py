@@ -1,0 +1,80 @@
+"""Small models and measures that the tests share."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fxcompress
+from fxcompress.algorithms.rounding import round_to_nearest
+from fxcompress.formats.quantized import Balance, WeightFormat
+from fxcompress.formats.tiles import pack
+from fxcompress.graph.nodes import op_name
+
+NO_PLAN = fxcompress.Plan()
+WEIGHT_ONLY = fxcompress.Quantize(activations="float")
+
+
+def relative_error(found, expected):
+    assert found.shape == expected.shape
+    return float(
+        (found.double() - expected.detach().double()).norm() / expected.detach().double().norm().clamp(min=1e-300)
+    )
+
+
+def op_names(module):
+    return [op_name(node.target) for node in module.graph_module.graph.nodes if node.op == "call_function"]
+
+
+def random_weight(format: WeightFormat):
+    rows, columns = format.rows, format.columns
+    balance = Balance(torch.randn(columns), torch.rand(columns) + 0.5, torch.randn(rows)) if format.balanced else None
+    return round_to_nearest(torch.randn(rows, columns) / columns**0.5, format, balance)
+
+
+def packed(weight, bits=8, group=None, symmetric=True):
+    """The packed tensor and format text of a float weight."""
+    format = WeightFormat(*weight.shape, bits, group, symmetric)
+    return pack(round_to_nearest(weight, format)), str(format)
+
+
+def mlp(width=64):
+    return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+
+class Function(nn.Module):
+    """A model from a function of (self, ...) and its members."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, nn.Parameter(member) if isinstance(member, torch.Tensor) else member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+class TinyLanguageModel(nn.Module):
+    def __init__(self, vocabulary=200, width=64):
+        super().__init__()
+        self.embed, self.body = nn.Embedding(vocabulary, width), mlp(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids, mask=None, hidden=False):
+        states = self.embed(ids)
+        states = states + self.body(states if mask is None else states * mask[..., None])
+        return {"states": states} if hidden else {"logits": self.head(states)}
+
+
+def tokens(*shape, vocabulary=200):
+    return torch.randint(vocabulary, shape)
+
+
+def data_file(name):
+    if "FXCOMPRESS_DATA" not in os.environ:
+        pytest.skip("FXCOMPRESS_DATA does not name the folder of evaluation data")
+    return Path(os.environ["FXCOMPRESS_DATA"]) / "data" / name

@@ -1,0 +1,46 @@
+"""Every instruction set, whether or not this machine can run it."""
+
+import re
+
+import pytest
+import torch
+
+from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+from fxcompress.kernels.cpu.embedding import generate_embedding
+from fxcompress.kernels.cpu.jit import assembly
+from fxcompress.kernels.cpu.linear import linear_variant
+from fxcompress.kernels.cpu.linear_kernel import generate_linear
+from fxcompress.kernels.cpu.targets import TARGETS, host_target
+
+CASES = [
+    ("avx512-vnni", "x86_64", r"vpdpbusd\s.*zmm", r"vfmadd\w+ps\s.*zmm", r"vpmaddubsw"),
+    ("avx-vnni", "x86_64", r"\{vex\}\s+vpdpbusd\s.*ymm", r"vfmadd\w+ps\s.*ymm", r"zmm|vpmaddubsw"),
+    ("avx2", "x86_64", r"vpmaddubsw\s.*ymm", r"vfmadd\w+ps\s.*ymm", r"zmm|vpdpbusd"),
+    ("arm-dot", "aarch64", r"sdot\s+v\d+\.4s", r"fmla\s+v\d+\.4s", r"usdot|smmla"),
+    ("portable", "x86_64", r"pmullw", r"mulps", r"[yz]mm"),
+    ("portable", "aarch64", r"mul\s+v\d+\.8h", r"fmla\s+v\d+\.4s", r"sdot"),
+]
+CALL = r"\n\s+(callq?|blr?)\s"
+
+
+@pytest.mark.parametrize(("name", "architecture", "integer", "real", "absent"), CASES)
+@pytest.mark.parametrize(
+    ("scheme", "activations"), [("int8", "int8"), ("int4/32 asymmetric balanced", "int8/32"), ("int4", "float")]
+)
+def test_kernels_use_their_instructions_and_call_no_runtime(
+    name, architecture, integer, real, absent, scheme, activations
+):
+    target, format = TARGETS[name], WeightFormat.parse(f"768x768 {scheme}")
+    variant = linear_variant(target, format, ActivationFormat.parse(activations), torch.float16, 100)
+    linear, embedding = (
+        assembly(code, target, f"{architecture}-linux-gnu")
+        for code in (generate_linear(variant), generate_embedding(variant.weight, torch.float16))
+    )
+    assert len(re.findall(real if activations == "float" else integer, linear)) > 4 * variant.tile.tokens
+    assert not re.search(f"{absent}|{CALL}", linear + embedding)
+
+
+def test_an_unknown_target_is_an_error(monkeypatch):
+    monkeypatch.setenv("FXCOMPRESS_CPU", "avx3")
+    with pytest.raises(ValueError, match=r"runs only: .*portable"):
+        host_target.__wrapped__()

@@ -1,0 +1,76 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import real_models as zoo
+import torch
+from helpers import TinyLanguageModel, tokens
+
+import fxcompress
+from fxcompress.cli.main import main
+
+FACTORY = "test_cli:tiny"
+
+
+def tiny():
+    return TinyLanguageModel(), tokens(2, 5)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments, entry=main):
+        monkeypatch.setattr(sys, "argv", ["fxcompress", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            entry()
+        return capsys.readouterr().out if stop.value.code == 0 else stop.value.code
+
+    return run
+
+
+def test_compress_then_bench_and_export_the_saved_folder(run, tmp_path):
+    printed = run("compress", FACTORY, "--plan", "int4", "-o", tmp_path, "--report", "--seconds", 0)
+    assert re.search(r"(?s)embed = head.*3 of 3 layers.*x smaller.*x the speed.*of 10 predictions the same", printed)
+    assert re.match(r"3 x 7: [\d.]+ ms on", run("bench", tmp_path, "--batch", 3, "--length", 7, "--seconds", 0))
+    assert "ONNX Runtime agrees" in run("export", tmp_path, tmp_path / "model.onnx")
+    assert "compressed already" in run("bench", tmp_path, "--plan", "int8")
+
+
+def test_a_hub_model_with_calibration_text(run, tmp_path):
+    (tmp_path / "text.txt").write_text(
+        "Première ligne.\n\nA second, longer line of text.\n", "utf-8-sig", newline="\r\n"
+    )
+    printed = run("compress", zoo.MINILM, "--text", tmp_path / "text.txt", "-o", tmp_path, "--seconds", 0)
+    assert re.search(r"last_hidden_state within [0-4]\.\d%", printed)
+    inputs = zoo.load_tokenizer(tmp_path / "tokenizer")(["Hello", "Hello again"], padding=True, return_tensors="pt")
+    assert fxcompress.load(tmp_path)(**inputs).pooler_output.shape == torch.Size([2, 384])
+
+
+def test_inspect_prints_each_pass(run):
+    printed = run("inspect", FACTORY)
+    assert re.findall(r"== (\w+)", printed) == ["capture", "normalize", "custom", "quantize"]
+    assert printed.count("aten.linear(") == printed.count("fxcompress.quantized_linear(") == 3
+
+
+def test_the_tool_shows_a_diff_of_one_module_and_pass(run):
+    def tool():
+        runpy.run_path(str(Path(__file__).parents[1] / "tools/inspect_passes.py"), run_name="__main__")
+
+    lines = run(FACTORY, "--diff", "--pass", "quantize", "--module", "body.2", entry=tool).splitlines()
+    assert [line[:7] for line in lines] == ["== quan", "@@ -1 +", "-linear", "+quanti"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("compress", FACTORY, "--plan", "int3"), "neither a preset"),
+        (("compress", "test_cli:absent"), "Cannot find the factory"),
+        (("compress", "helpers:mlp"), "must return a pair"),
+        (("compress", Path(__file__).parent), "Cannot load the model"),
+        (("inspect", FACTORY, "--pass", "quantise"), "Did you mean 'quantize'"),
+        (("inspect", FACTORY, "--module", "bdy"), "Did you mean 'body'"),
+    ],
+)
+def test_mistakes_end_with_one_message(run, arguments, message):
+    assert re.match(f"error: .*{message}", run(*arguments))

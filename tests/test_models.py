@@ -1,0 +1,140 @@
+"""Real models, from compile to ONNX."""
+
+import csv
+
+import pytest
+import real_models as zoo
+import torch
+import torch.nn.functional as F
+from helpers import data_file, op_names, relative_error
+from real_models import inputs_for, load_model, load_tokenizer
+from torch import nn
+
+import fxcompress
+from fxcompress.graph.structure import Flattened
+
+SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0}
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+def assert_saves_loads_and_exports(small, inputs, folder):
+    fxcompress.save(small, folder)
+    loaded = fxcompress.load(folder)
+    found, expected = Flattened(loaded(**inputs)), Flattened(small(**inputs))
+    assert found.structure == expected.structure
+    assert all(map(torch.equal, found.leaves, expected.leaves))
+    saved_bytes = sum(path.stat().st_size for path in folder.iterdir())
+    comparison = fxcompress.export_onnx(loaded, folder / "model.onnx", example_inputs=inputs)
+    assert max(saved_bytes, comparison.bytes) < 1.06 * small.report.bytes
+    return saved_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "plan", "bound"),
+    [
+        (zoo.DISTILBERT, "int4", 0.1),
+        (zoo.GPT2, "int8", 0.02),
+        (zoo.BERT, "int8", 0.1),
+        (zoo.ROBERTA, "int8", 0.1),
+        (zoo.VIT, "int8", 0.1),
+        (zoo.T5, "int8", 0.05),
+        (zoo.WHISPER, "int8", 0.1),
+        (zoo.MINILM, "int4", 0.25),
+    ],
+)
+def test_a_model_compiles_saves_loads_and_exports(tmp_path, name, plan, bound):
+    model = load_model(name)
+    small = fxcompress.compile(model, plan, example_inputs=inputs_for(model, 1, 6))
+    inputs = inputs_for(model, 2, 21)
+    found, expected = small(**inputs), model(**inputs)
+    assert Flattened(found).structure == Flattened(expected).structure
+    assert relative_error(found[0], expected[0]) < bound
+    assert len(small.graphs) == 1
+    saved_bytes = assert_saves_loads_and_exports(small, inputs, tmp_path)
+    if name != zoo.WHISPER:  # its convolutions and its encoder's position table stay in float
+        assert small.report.original_bytes / max(saved_bytes, small.report.bytes) > SMALLEST_RATIO[plan]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_plain_transformer_encoder(tmp_path, batch_first):
+    layer = nn.TransformerEncoderLayer(256, 4, 512, batch_first=batch_first)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def inputs(batch, length):
+        src = torch.randn(batch, length, 256)
+        return {
+            "src": src if batch_first else src.transpose(0, 1),
+            "src_key_padding_mask": (torch.arange(length) > 4).expand(batch, -1),
+        }
+
+    small = fxcompress.compile(model, "int8", example_inputs=inputs(1, 6))
+    for batch in (inputs(1, 1), inputs(3, 9)):
+        assert relative_error(small(**batch), model.eval()(**batch)) < 0.02
+    assert op_names(small).count("fxcompress.quantized_linear") == 8
+    assert len(small.graphs) == 1
+    assert_saves_loads_and_exports(small, batch, tmp_path)
+
+
+def test_decoding_with_a_cache_shares_the_weights_and_updates_the_cache(tmp_path):
+    model = load_model("distilbert/distilgpt2")
+    ids = inputs_for(model, 1, 12)["input_ids"]
+    small = fxcompress.compile(model, "int8", example_inputs=ids)
+    size = small.report.bytes
+
+    def decode(module):
+        cache = module(ids[:, :8]).past_key_values
+        logits = torch.cat([module(ids[:, [step]], past_key_values=cache).logits for step in range(8, 12)], dim=1)
+        assert cache.get_seq_length() == 12
+        return logits
+
+    assert relative_error(decode(small), decode(model)) < 0.02
+    assert (len(small.graphs), small.report.bytes) == (2, size)
+    fxcompress.save(small, tmp_path)
+    assert torch.equal(decode(fxcompress.load(tmp_path)), decode(small))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_model(tmp_path, dtype):
+    model = load_model(zoo.MINILM, dtype)
+    small = fxcompress.compile(model, "int8", example_inputs=inputs_for(model, 1, 6))
+    inputs = inputs_for(model, 3, 21)
+    assert relative_error(small(**inputs)[0], model(**inputs)[0]) < 0.05
+    assert_saves_loads_and_exports(small, inputs, tmp_path)
+
+
+def test_int8_keeps_sst2_accuracy():
+    with data_file("sst2/dev.tsv").open() as file:
+        rows = sorted(
+            csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE), key=lambda row: len(row["sentence"])
+        )
+    model, tokenizer = load_model(zoo.DISTILBERT), load_tokenizer(zoo.DISTILBERT)
+    sentences, labels = [row["sentence"] for row in rows], torch.tensor([int(row["label"]) for row in rows])
+    batches = [
+        tokenizer(sentences[start : start + 32], padding=True, return_tensors="pt") for start in range(0, len(rows), 32)
+    ]
+    small = fxcompress.compile(model, "int8", example_inputs=tokenizer("Hello", return_tensors="pt"))
+    original, compressed = (
+        torch.cat([module(**batch).logits.argmax(-1) for batch in batches]) for module in (model, small)
+    )
+    scores = [100 * (predictions == labels).float().mean().item() for predictions in (original, compressed)]
+    print(f"SST-2: {scores[0]:.2f} -> {scores[1]:.2f}, {int((original != compressed).sum())} predictions differ")
+    assert scores[1] >= scores[0] - 0.5
+
+
+@pytest.mark.parametrize(("name", "float_perplexity"), [(zoo.GPT2, 30.63), (zoo.SMOLLM2, 16.55)])
+@pytest.mark.parametrize(("plan", "allowed"), [("int8", 1.03), ("int4", 1.3)])
+def test_perplexity_without_calibration(name, float_perplexity, plan, allowed):
+    text, tokenizer = data_file("wikitext2/valid.txt").read_text()[:30_000], load_tokenizer(name)
+    windows = tokenizer(text, return_tensors="pt").input_ids[0, :4096].view(8, 512)
+    example = {"input_ids": tokenizer("Hello", return_tensors="pt").input_ids, "use_cache": False}
+    small = fxcompress.compile(load_model(name), plan, example_inputs=example)
+    losses = [F.cross_entropy(small(ids[None], use_cache=False).logits[0, :-1], ids[1:]) for ids in windows]
+    perplexity = torch.stack(losses).mean().exp().item()
+    print(f"{name} {plan}: {float_perplexity} -> {perplexity:.2f}, {small.report.ratio:.2f}x smaller")
+    assert perplexity < allowed * float_perplexity
+    assert small.report.ratio > SMALLEST_RATIO[plan]

@@ -1,0 +1,204 @@
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+from helpers import NO_PLAN, Function, TinyLanguageModel, mlp, tokens
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import fxcompress
+from fxcompress import CaptureError, LoadError
+from fxcompress.export import saved
+
+
+class Scores(NamedTuple):
+    logits: torch.Tensor
+    best: torch.Tensor
+
+
+@pytest.fixture(scope="module")
+def small():
+    module = fxcompress.compile(TinyLanguageModel(), "int4", example_inputs=tokens(2, 5))
+    module(tokens(2, 5), hidden=True)
+    return module
+
+
+@pytest.fixture
+def folder(small, tmp_path):
+    fxcompress.save(small, tmp_path / "model")
+    return tmp_path / "model"
+
+
+def weights_file(folder):
+    [path] = folder.glob("*.safetensors")
+    return path
+
+
+def rewrite_manifest(folder, edit):
+    """Edit a file and mend its checksum, so that the checks behind the checksum are reached."""
+    manifest = json.loads((folder / saved.MANIFEST).read_text())
+    edit(manifest)
+    manifest["module_sha256"] = saved._json_digest(manifest["module"])
+    (folder / saved.MANIFEST).write_text(json.dumps(manifest))
+
+
+def test_a_loaded_module_is_the_same_module(small, folder):
+    loaded, ids = fxcompress.load(folder), tokens(3, 9)
+    assert torch.equal(loaded(ids)["logits"], small(ids)["logits"])
+    assert torch.equal(loaded(ids=ids, hidden=True, mask=None)["states"], small(ids, hidden=True)["states"])
+    assert (loaded.report, loaded.plan) == (small.report, small.plan)
+    assert sum(tensor.nbytes for tensor in [*loaded.parameters(), *loaded.buffers()]) == small.report.bytes
+
+
+def test_saving_a_loaded_module_writes_the_same_weights(folder, tmp_path):
+    fxcompress.save(fxcompress.load(folder), tmp_path / "again")
+    assert weights_file(tmp_path / "again").name == weights_file(folder).name
+
+
+def test_a_loaded_module_lists_the_calls_that_it_takes(folder):
+    with pytest.raises(CaptureError, match=r"(?s)before saving.*\(ids: int64\[n0, n1\]\)"):
+        fxcompress.load(folder)(tokens(2, 5), torch.ones(2, 5))
+
+
+def test_a_new_process_needs_no_source_and_no_extras(tmp_path):
+    model = Function(lambda self, x: Scores(y := self.body(x), y.argmax(-1)), body=mlp())
+    small = fxcompress.compile(model, "int8", example_inputs=torch.ones(2, 64))
+    fxcompress.save(small, tmp_path)
+    program = (
+        "import sys, torch, fxcompress; scores = fxcompress.load('.')(torch.ones(3, 64));"
+        "print(type(scores).__name__, scores.logits.sum().item(), {'transformers', 'triton', 'onnx'} & set(sys.modules))"
+    )
+    printed = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert printed.stdout == f"Scores {small(torch.ones(3, 64)).logits.sum().item()} set()\n"
+
+
+def test_odd_graphs_and_names_round_trip(tmp_path):
+    def forward(self, x):
+        y = self.parts['a"b\n'](x[:, : x.shape[1] // 2 + 1]) @ self.turned.T.view(64, 64)
+        y = y.masked_fill(y > 0.5, -torch.inf).exp() + torch.tensor([1.0]).to(torch.float64)
+        return {1: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)), "rest": (x.shape, 1e999)}
+
+    parts = nn.ModuleDict({'a"b\n': nn.Linear(64, 64)})
+    small = fxcompress.compile(Function(forward, parts=parts, turned=torch.randn(64, 64).T), NO_PLAN)
+    expected = small(x := torch.randn(2, 6, 64))
+    fxcompress.save(small, tmp_path)
+    assert repr(fxcompress.load(tmp_path)(x)) == repr(expected)
+
+
+def test_saving_again_replaces_only_the_module(folder):
+    (folder / "notes.txt").write_text("mine")
+    other = fxcompress.compile(mlp(), "int8", example_inputs=torch.randn(2, 64))
+    fxcompress.save(other, folder)
+    assert sorted(path.name for path in folder.iterdir()) == [saved.MANIFEST, "notes.txt", weights_file(folder).name]
+    assert fxcompress.load(folder).report == other.report
+
+
+@pytest.mark.parametrize("moves", [0, 1])
+def test_an_interrupted_save_leaves_the_old_module(small, folder, monkeypatch, moves):
+    publish, allowed = saved.publish, iter(range(moves))
+
+    def failing(*paths):
+        if next(allowed, None) is None:
+            raise OSError("disk full")
+        publish(*paths)
+
+    monkeypatch.setattr(saved, "publish", failing)
+    with pytest.raises(OSError, match="disk full"):
+        fxcompress.save(fxcompress.compile(mlp(), "int8", example_inputs=torch.randn(2, 64)), folder)
+    assert fxcompress.load(folder).report == small.report
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "message"),
+    [
+        ("*.safetensors", lambda data: data[:-100], "cut short or damaged"),
+        ("*.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "cut short or damaged"),
+        ("*.safetensors", None, "is missing"),
+        ("*.json", lambda data: data[:-100], "cut short or is not JSON"),
+        ("*.json", lambda data: data.replace(b"200x64", b"900x64"), "edited or damaged"),
+        ("*.json", lambda data: data.replace(b'"version":1', b'"version":2'), "Upgrade fxcompress"),
+        ("*.json", lambda data: b"{}", "format: Field required"),
+        ("*.json", lambda data: b"[" * 100_000, "recursion"),
+        ("*.json", None, "there is no"),
+    ],
+)
+def test_damage_is_named(folder, pattern, damage, message):
+    [path] = folder.glob(pattern)
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(LoadError, match=message):
+        fxcompress.load(folder)
+
+
+def test_reformatted_json_still_loads(small, folder):
+    path = folder / saved.MANIFEST
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True), "utf-8-sig", newline="\r\n")
+    assert fxcompress.load(folder).report == small.report
+
+
+def test_a_tensor_of_the_wrong_shape_is_refused(folder):
+    path = weights_file(folder)
+    tensors = {
+        name: (tensor[:-1] if name.endswith("scales") else tensor).clone() for name, tensor in load_file(path).items()
+    }
+    save_file(tensors, path)
+    digest = saved._file_digest(path)
+    path.rename(folder / f"weights-{digest[:16]}.safetensors")
+    rewrite_manifest(folder, lambda manifest: manifest.update(weights_sha256=digest))
+    with pytest.raises(LoadError, match="the scales of a"):
+        fxcompress.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "message"),
+    [
+        ("call_function", {"target": "os.path.exists"}, "allow_ops"),
+        ("call_function", {"target": "aten.save.default"}, "not a tensor op"),
+        ("call_function", {"target": "aten.from_file.default"}, "not a tensor op"),
+        ("call_function", {"target": "aten.missing.default"}, "not registered"),
+        ("call_function", {"name": "x = print(1); y"}, "should match pattern"),
+        ("call_function", {"kwargs": {"a=print(1), b": 1}}, "should match pattern"),
+        ("call_function", {"args": [{"node": "later"}]}, "refers to nothing known"),
+        ("call_function", {"args": [{"class": "builtins:dict"}]}, "refers to nothing known"),
+        ("call_function", {"op": "call_method"}, "Input should be"),
+        ("get_attr", {"target": 'a"); print(1) #'}, "cannot name a tensor"),
+        ("get_attr", {"target": "absent"}, "absent"),
+    ],
+)
+def test_a_graph_holds_only_tensor_ops(folder, op, change, message):
+    def edit(manifest):
+        next(node for node in manifest["module"]["programs"][0]["graph"]["nodes"] if node["op"] == op).update(change)
+
+    rewrite_manifest(folder, edit)
+    with pytest.raises(LoadError, match=message):
+        fxcompress.load(folder)
+
+
+@pytest.mark.parametrize("name", ["this:Anything", "subprocess:Popen", "collections:defaultdict"])
+def test_a_class_name_imports_and_builds_nothing(folder, name):
+    rewrite_manifest(
+        folder, lambda manifest: manifest["module"]["programs"][0]["outputs"]["children"][0].update(type=name)
+    )
+    result = fxcompress.load(folder)(tokens(2, 5))
+    assert type(result).__base__ is fxcompress.export.classes.Fields
+    assert result.logits is result["logits"] is result[0]
+    assert "this" not in sys.modules
+
+
+@torch.library.custom_op("saved_test::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+double.register_fake(torch.empty_like)
+
+
+def test_the_users_own_ops_load_only_when_allowed(tmp_path):
+    fxcompress.save(
+        fxcompress.compile(Function(lambda _, x: double(x)), NO_PLAN, example_inputs=torch.ones(2)), tmp_path
+    )
+    with pytest.raises(LoadError, match=r"allow_ops=\['saved_test'\]"):
+        fxcompress.load(tmp_path)
+    assert fxcompress.load(tmp_path, allow_ops=["saved_test"])(torch.ones(3)).tolist() == [2, 2, 2]
