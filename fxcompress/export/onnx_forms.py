@@ -48,7 +48,9 @@ def _narrow(values: Any, dtype: ir.DataType) -> Any:
 
 def _reshape_last(values: Any, axes: int, shape: list[int]) -> Any:
     """Give the last `axes` axes a new shape."""
-    return op.Reshape(values, op.Concat(op.Shape(values, end=-axes), op.Constant(value_ints=shape), axis=0), allowzero=1)
+    return op.Reshape(
+        values, op.Concat(op.Shape(values, end=-axes), op.Constant(value_ints=shape), axis=0), allowzero=1
+    )
 
 
 def _in_groups(values: Any, width: int, group: int) -> Any:

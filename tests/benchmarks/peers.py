@@ -1,0 +1,91 @@
+"""ONNX Runtime, with its best settings and torch's number of threads."""
+
+import numpy as np
+import onnxruntime
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.transformers.optimizer import optimize_model
+
+from fxcompress.kernels.cpu.targets import runnable_targets
+
+# Without VNNI, full-range weights saturate ONNX Runtime's sums and ruin its accuracy.
+REDUCE_RANGE = runnable_targets()[0].name == "avx2"
+
+
+def session_of(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def runner(session, inputs):
+    feed = {each.name: inputs[each.name].numpy() for each in session.get_inputs()}
+    return lambda: session.run(None, feed)
+
+
+def _one_op(name, columns, weights, **attributes):
+    node = helper.make_node(name, ["x", *weights], ["y"], domain="com.microsoft", **attributes)
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["m", width])
+        for name, width in (("x", columns), ("y", "n"))
+    )
+    graph = helper.make_graph(
+        [node], name, [x], [y], [numpy_helper.from_array(value, name) for name, value in weights.items()]
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return session_of(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
+
+
+def int8_linear(rows, columns):
+    """The fused op that the runtime makes of a dynamically quantized MatMul."""
+    random = np.random.default_rng(0)
+    weights = {"codes": random.integers(-127, 128, (columns, rows), np.int8), "scales": random.random(rows, np.float32)}
+    return _one_op("DynamicQuantizeMatMul", columns, weights)
+
+
+def int4_linear(rows, columns, group):
+    random, groups = np.random.default_rng(0), -(-columns // group)
+    weights = {
+        "codes": random.integers(0, 256, (rows, groups, group // 2), np.uint8),
+        "scales": random.random((rows, groups), np.float32),
+    }
+    return _one_op("MatMulNBits", columns, weights, K=columns, N=rows, bits=4, block_size=group, accuracy_level=4)
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
+
+
+def int8_encoders(model, inputs, folder):
+    """Dynamic int8 of a text encoder from each of torch's exporters, with and without the transformer fusions."""
+    names, sessions = list(inputs), {}
+    wrapped, axes = _FirstOutput(model, names).eval(), {0: "batch", 1: "length"}
+    routes = {
+        "dynamo": {"dynamic_shapes": ((axes,) * len(names),)},
+        "script": {"dynamic_axes": dict.fromkeys(names, axes)},
+    }
+    for route, dynamic in routes.items():
+        plain, fused = folder / f"{route}.onnx", folder / f"{route}-fused.onnx"
+        options = {"input_names": names, "dynamo": route == "dynamo", "external_data": False, "verbose": False}
+        torch.onnx.export(wrapped, tuple(inputs.values()), plain, **options, **dynamic)
+        optimize_model(
+            str(plain), "bert", model.config.num_attention_heads, model.config.hidden_size
+        ).save_model_to_file(str(fused))
+        for path in (plain, fused):
+            types = {"DefaultTensorType": TensorProto.FLOAT}
+            quantize_dynamic(
+                path,
+                path,
+                per_channel=True,
+                reduce_range=REDUCE_RANGE,
+                weight_type=QuantType.QInt8,
+                extra_options=types,
+            )
+            sessions[path.stem] = session_of(path)
+    return sessions

@@ -1,0 +1,28 @@
+"""Compile, save, load, first call and export of a 135M model, each in a new process."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import real_models as zoo
+
+HERE = Path(__file__).parent
+
+
+def stage(*arguments):
+    command, environment = (
+        [sys.executable, HERE / "lifecycle.py", *arguments],
+        os.environ | {"PYTHONPATH": str(HERE.parent)},
+    )
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.mark.parametrize("plan", ["int8", "int4"])
+def test_smollm2(benchmark, record, tmp_path, plan):
+    figures = benchmark.pedantic(lambda: stage("compile", tmp_path, zoo.SMOLLM2, plan) | stage("load", tmp_path))
+    benchmark.extra_info.update(figures := figures | stage("export", tmp_path))
+    measured = ", ".join(f"{name} {value:.2f}{'x' if name == 'memory' else ' s'}" for name, value in figures.items())
+    record(measured, "30 s, 2x, load 3 s", figures["compile"] < 30 and figures["memory"] < 2 and figures["load"] < 3)
