@@ -58,6 +58,9 @@ class Floats:
         bits = stored.to(I32, signed=False)
         return (_from_half(bits) if self._dtype == torch.float16 else bits << 16).view(F32)
 
+    def prefetch(self, offset: Value, level: int) -> None:
+        (self._start + offset).prefetch(level)
+
     def store(self, offset: Value, values: Value, count: Value | None = None) -> None:
         if self._dtype != torch.float32:
             values = (_to_half if self._dtype == torch.float16 else _to_bfloat)(values.view(I32)).to(I16)

@@ -108,7 +108,7 @@ def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str
             check_bias(bias, dtype, parsed)
         bias = bias.contiguous()
         bias_address = bias.data_ptr()
-    x, weight, out = x.contiguous(), weight.contiguous(), x.new_empty(out_shape)
+    x, weight, out = x.contiguous(), weight.contiguous(), x.new_empty(*out_shape)
     addresses = x.data_ptr(), weight.data_ptr(), bias_address, out.data_ptr(), scratch.reserve(scratch_bytes)
     kernel.run(tasks, _pack_pointers(*addresses) + sizes)
     return out

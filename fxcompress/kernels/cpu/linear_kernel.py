@@ -17,6 +17,8 @@ from fxcompress.kernels.cpu.targets import Target, Tile
 from fxcompress.kernels.cpu.vector import F32, I8, Code, Pointer, Value
 from fxcompress.kernels.cpu.weights import WEIGHT_ARGUMENTS, PackedWeight, WeightCoding
 
+_MOST_STREAMED_TOKENS = 4
+
 POINTERS = ("x", "weight", "bias", "out", "scratch")
 
 
@@ -43,7 +45,10 @@ class LinearVariant(NamedTuple):
 
     @property
     def tile(self) -> Tile:
-        return self.target.integer_tile if self.inputs.quantized else self.target.float_tile
+        tile = self.target.integer_tile if self.inputs.quantized else self.target.float_tile
+        # With few tokens, memory is the limit, and one panel at a time reads it as a single stream.
+        streams = self.lone_tile is not None and self.lone_tile <= _MOST_STREAMED_TOKENS
+        return tile._replace(vectors=PANEL // self.target.lanes) if streams else tile
 
 
 def generate_linear(variant: LinearVariant) -> Code:
@@ -99,6 +104,9 @@ class _Task:
         share = weight.panel_bytes // LINE * stride
         with code.loop(0, count, self.height) as offset:
             tokens = (count - offset).min(self.height)
+            with code.loop(0, tokens) as token:
+                for row in range(0, self.block_rows, PANEL):
+                    self.out.prefetch((batch + offset + token) * weight.rows + block + row, level=2)
             next_block = weight.codes(block + self.block_rows)
             lookahead = None if lone_tile else Lookahead(next_block + offset // self.height * share, stride)
             for height in [lone_tile] if lone_tile else range(1, self.height + 1):

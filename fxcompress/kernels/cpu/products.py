@@ -1,7 +1,9 @@
 """Generate the inner loops of a linear op: one tile of tokens times one block of weight rows."""
 
 import itertools
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from fxcompress.formats.quantized import ceil_div
 from fxcompress.formats.tiles import LINE, PANEL
@@ -13,8 +15,8 @@ from fxcompress.kernels.cpu.weights import PackedWeight
 _INDEPENDENT_SUMS = 8
 """Accumulators that hide a multiply-add's latency: about 4 cycles on each of 2 units."""
 
-_STREAM_DISTANCE = 2048
-"""How far ahead a lone tile fetches its own weights, in bytes."""
+_STREAM_DISTANCE = 4096
+"""How far ahead a lone tile of one panel fetches, in bytes. A wider one fetches the next block."""
 
 TILES_PER_FETCH = 4
 """With this many tiles or more, a block's tiles fetch the whole next block between them."""
@@ -44,7 +46,7 @@ class TileProduct:
     """None where this is the only tile, so that it streams the weights once."""
 
     def __post_init__(self) -> None:
-        self._lanes = self.target.lanes
+        self._lanes, self._per_word = self.target.lanes, 32 // self.weight.coding.bits
         self._cells = list(itertools.product(range(self.tokens), range(len(self.rows))))
         self._chains = min(4, ceil_div(_INDEPENDENT_SUMS, len(self._cells)))
         self._codes = [self.weight.codes(row) for row in self.rows]
@@ -58,41 +60,45 @@ class TileProduct:
     def _result(self, token: int, vector: int) -> Pointer:
         return self.results + (token * len(self.rows) + vector) * self._lanes
 
-    def _segment_end(self, start: Value) -> Value:
-        return self.weight.depth.min(start + self.inputs.coding.segment)
+    def _lines(self, start: Value, step: int) -> Any:
+        """A loop over one segment's lines of codes."""
+        if self.inputs.coding.segment == step * self._per_word:
+            return nullcontext(start // self._per_word)
+        end = self.weight.depth.min(start + self.inputs.coding.segment)
+        return self.code.loop(start // self._per_word, end // self._per_word, step)
 
-    def _words(self, column: Value, line: int) -> list[Value]:
+    def _words(self, first: Value, line: int) -> list[Value]:
         """One line of each vector's codes, with the prefetches that are due there."""
-        offset = self.weight.line_offset(column)
-        addresses = [codes + offset + line * LINE for codes in self._codes]
+        addresses = [codes + first * LINE + line * LINE for codes in self._codes]
         panels = addresses[:: PANEL // self._lanes]
-        if self.lookahead is None:
+        if self.lookahead is None and len(panels) == 1:
+            (panels[0] + _STREAM_DISTANCE).prefetch(level=1)
+        elif self.lookahead is None:
             for address in panels:
-                (address + _STREAM_DISTANCE).prefetch(1)
+                (address + self.weight.panel_bytes * len(panels)).prefetch(level=2)
         elif line * len(panels) % TILES_PER_FETCH < len(panels):
-            (self.lookahead.start + (offset // LINE + line) * self.lookahead.stride).prefetch(2)
+            (self.lookahead.start + (first + line) * self.lookahead.stride).prefetch(level=2)
         return [address.cast(I32).load(self._lanes) for address in addresses]
 
     def _integer_product(self) -> None:
         code, lanes, coding = self.code, self._lanes, self.weight.coding
-        dot = self.target.dot(coding.bits)
-        for cell in self._cells:
-            self._result(*cell).store(code.constant(0, F32, lanes))
+        dot, lines = self.target.dot(coding.bits), coding.chunk // self._per_word
+        sums = {cell: Variable(code.constant(0, F32, lanes)) for cell in self._cells}
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
             # Each sum starts at -zero * sum(inputs), which leaves the inner loop with bare codes.
             zeros = [self.weight.grid(row, start, lanes)[1] - dot.offset for row in self.rows]
             totals = {}
             for token, vector in self._cells:
                 negated_sum = self.inputs.negated_sum(token, start).load()
-                first = negated_sum * zeros[vector]
+                initial = negated_sum * zeros[vector]
                 for chain in range(self._chains):
-                    totals[token, vector, chain] = Variable(code.constant(0, I32, lanes) if chain else first)
-            with code.loop(start, self._segment_end(start), coding.chunk) as column:
+                    totals[token, vector, chain] = Variable(code.constant(0, I32, lanes) if chain else initial)
+            with self._lines(start, lines) as first:
                 partials = {key: dot.start(total.value) for key, total in totals.items()}
-                run = self.inputs.run(0, column)
+                run = self.inputs.run(0, first * self._per_word)
                 step = 0
-                for line in range(coding.chunk * coding.bits // 32):
-                    for quads in zip(*map(self.weight.quads, self._words(column, line)), strict=True):
+                for line in range(lines):
+                    for quads in zip(*map(self.weight.quads, self._words(first, line)), strict=True):
                         weights = [dot.prepare(quad) for quad in quads]
                         for token in range(self.tokens):
                             at = run + ((4 * step // RUN * self.tokens + token) * RUN + 4 * step % RUN)
@@ -108,8 +114,9 @@ class TileProduct:
                 products = self._joined(totals, token, vector).to(F32)
                 if self.inputs.coding.grouped:
                     products *= self.inputs.scale(token, start).load()
-                result = self._result(token, vector)
-                result.store(products.multiply_add(scales[vector], result.load(lanes)))
+                sums[token, vector].value = products.multiply_add(scales[vector], sums[token, vector].value)
+        for cell in self._cells:
+            self._result(*cell).store(sums[cell].value)
 
     def _joined(self, totals: dict[tuple[int, int, int], Variable], token: int, vector: int) -> Value:
         first, *rest = (totals[token, vector, chain].value for chain in range(self._chains))
@@ -119,15 +126,14 @@ class TileProduct:
         code, lanes, bits = self.code, self._lanes, self.weight.coding.bits
         keys = [(*cell, chain) for cell in self._cells for chain in range(self._chains)]
         totals = {key: Variable(code.constant(0, F32, lanes)) for key in keys}
-        per_word = 32 // bits
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
             grids = [self.weight.grid(row, start, lanes) for row in self.rows]
             # A bfloat16 scale times an 8-bit integer is exact, so code * scale + offset is too.
             offsets = [scale * (zero * -1).to(F32) for scale, zero in grids]
-            with code.loop(start, self._segment_end(start), per_word) as column:
-                words = self._words(column, 0)
+            with self._lines(start, 1) as first:
+                words, column = self._words(first, 0), first * self._per_word
                 run = self.inputs.run(0, column & -RUN) + (column & (RUN - 1))
-                for step in range(per_word):
+                for step in range(self._per_word):
                     shift = 8 * (step % 4) + 4 * (step // 4)
                     weights = [
                         ((word >> shift) & ((1 << bits) - 1)).to(F32).multiply_add(scale, offset)
