@@ -19,6 +19,7 @@ from fxcompress.report import Report
 
 MOST_GRAPHS = 64
 _REMEMBERED_SHAPES = 4096
+_NOTHING_CAPTURED = "Nothing is captured yet. Call the module once, or compile it with `example_inputs`."
 
 TRACING = threading.RLock()
 """torch.export keeps global state, so one thread traces at a time."""
@@ -93,7 +94,7 @@ class CompiledModule(nn.Module):
     @property
     def programs(self) -> list[Program]:
         if not self._programs:
-            raise CaptureError("Nothing is captured yet. Call the module once, or compile it with `example_inputs`.")
+            raise CaptureError(_NOTHING_CAPTURED)
         return self._programs
 
     @property
@@ -103,7 +104,8 @@ class CompiledModule(nn.Module):
 
     @property
     def report(self) -> Report:
-        assert self.programs and self._report
+        if self._report is None:
+            raise CaptureError(_NOTHING_CAPTURED)
         return self._report.model_copy(update={"kernels": host_target().name})
 
     def train(self, mode: bool = True) -> Self:

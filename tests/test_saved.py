@@ -69,7 +69,8 @@ def test_a_new_process_needs_no_source_and_no_extras(tmp_path):
     fxcompress.save(small, tmp_path)
     program = (
         "import sys, torch, fxcompress; scores = fxcompress.load('.')(torch.ones(3, 64));"
-        "print(type(scores).__name__, scores.logits.sum().item(), {'transformers', 'triton', 'onnx'} & set(sys.modules))"
+        "extras = {'transformers', 'triton', 'onnx'} & set(sys.modules);"
+        "print(type(scores).__name__, scores.logits.sum().item(), extras)"
     )
     printed = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert printed.stdout == f"Scores {small(torch.ones(3, 64)).logits.sum().item()} set()\n"

@@ -52,7 +52,7 @@ def _compile(
     parsed = fxcompress.Plan.parse(plan or "int8")
     if _is_saved(model):
         raise ModelError(f"{model} is compressed already. This command needs the original model.")
-    subject = find_subject(model, dtype and getattr(torch, dtype), text)
+    subject = find_subject(model, getattr(torch, dtype) if dtype else None, text)
     inputs: dict[str, Any] = {"example_inputs": subject.example, "calibration": subject.calibration, "progress": True}
     return subject, fxcompress.compile(subject.model, parsed, **(inputs | options))
 

@@ -62,9 +62,8 @@ def _loaded(name: str) -> type | None:
 
 @functools.cache
 def _stand_in(name: str, kind: Kind, keys: tuple[Any, ...]) -> type:
-    base: type = {"sequence": tuple, "mapping": Fields}.get(kind, types.SimpleNamespace)
-    if kind == "namedtuple":
-        base = collections.namedtuple("Fields", keys, rename=True)  # type: ignore[misc]
+    bases: dict[str, type] = {"sequence": tuple, "mapping": Fields, "object": types.SimpleNamespace}
+    base = collections.namedtuple("Fields", keys, rename=True) if kind == "namedtuple" else bases[kind]
     return type(re.split(r"[:.]", name)[-1], (base,), {"_stands_in_for": name})
 
 

@@ -66,7 +66,7 @@ def _without_bfloat16(program: Program) -> Program:
     """ONNX Runtime has almost no bfloat16 kernels for the CPU, so such a model is exported in float32."""
 
     def edit(node: Node) -> None:
-        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _widen)  # type: ignore[assignment]
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _widen)
 
     specs = tuple(dataclasses.replace(spec, dtype=_widen(spec.dtype)) for spec in program.signature.tensors)
     signature = dataclasses.replace(program.signature, tensors=specs)

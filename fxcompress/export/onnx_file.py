@@ -84,7 +84,7 @@ def write(program: Program, input_names: Sequence[str], output_names: Sequence[s
 
 def _name_axes(graph: ir.Graph, program: Program) -> None:
     """Call the axes of the inputs and outputs what the report calls them."""
-    names = {}
+    names: dict[str | None, str] = {}
     for value, spec in zip(graph.inputs, program.signature.tensors, strict=True):
         pairs = zip(value.shape or (), spec.shape, strict=True)
         names |= {axis.value: describe(size) for axis, size in pairs if isinstance(axis, ir.SymbolicDim)}

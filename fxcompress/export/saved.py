@@ -92,8 +92,10 @@ def save(module: CompiledModule, folder: str | os.PathLike[str]) -> None:
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise SaveError(f"{folder} is a file. A module is saved as a folder.")
-    entries, tensors = {}, {}
-    for key, entries[key], parts in _stored_tensors(module):
+    entries: dict[str, SavedTensor] = {}
+    tensors: dict[str, Tensor] = {}
+    for key, entry, parts in _stored_tensors(module):
+        entries[key] = entry
         tensors |= {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts.items()}
     saved = SavedModule(
         positional=list(module.call_parameters.positional),
@@ -114,8 +116,8 @@ def save(module: CompiledModule, folder: str | os.PathLike[str]) -> None:
         shutil.copymode(stage / MANIFEST, stage / "weights")  # safetensors ignores the umask
         publish(stage / "weights", _weights_path(folder, manifest))
         publish(stage / MANIFEST, folder / MANIFEST)
-    if superseded not in (None, _weights_path(folder, manifest)):
-        superseded.unlink(missing_ok=True)  # type: ignore[union-attr]
+    if superseded and superseded != _weights_path(folder, manifest):
+        superseded.unlink(missing_ok=True)
 
 
 def _weights_path(folder: Path, manifest: Manifest) -> Path:
@@ -150,9 +152,8 @@ def _read_tensor(file: Any, key: str, entry: SavedTensor) -> Tensor:
     if entry.format:
         return pack(from_parts(lambda name: file.get_tensor(f"{key}.{name}"), WeightFormat.parse(entry.format)))
     tensor = file.get_tensor(key)
-    return torch.empty_permuted(tensor.shape, entry.dim_order or [*range(tensor.ndim)], dtype=tensor.dtype).copy_(
-        tensor
-    )
+    order = entry.dim_order or [*range(tensor.ndim)]
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
 
 
 def _load(folder: Path, namespaces: Collection[str]) -> CompiledModule:
@@ -177,7 +178,7 @@ def _load(folder: Path, namespaces: Collection[str]) -> CompiledModule:
 
 
 def load(folder: str | os.PathLike[str], *, allow_ops: Collection[str] = ()) -> CompiledModule:
-    """Read a saved module. It needs neither the original weights nor the model's source, and runs no code from the file.
+    """Read a saved module. It needs neither the original weights nor the model's source, and runs no code from it.
 
     Args:
         allow_ops: Namespaces of your own custom ops that the graphs may call. Register those ops first.

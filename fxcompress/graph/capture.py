@@ -46,7 +46,7 @@ def _widened(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 def _vocabulary(placeholder: Node) -> int | None:
     tables = [
-        fake(user.args[0]).shape[0]
+        fake(user.all_input_nodes[0]).shape[0]
         for alias in aliases(placeholder)
         for user in alias.users
         if user.target == torch.ops.aten.embedding.default and user.args[1] is alias
@@ -102,7 +102,8 @@ class Captured:
 
     def _relaxed(self, condition: sizes.Expression) -> sizes.Expression:
         names = sizes.names_in(condition)
-        if len(names) == 1 and self._right_at_one.get(*names) and not sizes.holds(condition, dict.fromkeys(names, 1)):
+        was_tried = len(names) == 1 and all(map(self._right_at_one.get, names))
+        if was_tried and not sizes.holds(condition, dict.fromkeys(names, 1)):
             simple: dict[sizes.Expression, sizes.Expression] = {
                 ("Unequality", *names, 1): 1,
                 ("StrictGreaterThan", *names, 1): ("GreaterThan", *names, 1),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxcompress.graph.nodes import is_written
+from fxcompress.graph.nodes import is_written, share_memory
 
 aten = torch.ops.aten
 
@@ -163,6 +163,6 @@ def as_constant(node: object, constants: Constants) -> Constant | None:
     whole = view = torch.empty(constants.tensors[source.target].shape, device="meta")
     for step in reversed(chain):
         view = step.target(view, *step.args[1:], **step.kwargs)  # type: ignore[operator]
-    if not isinstance(view, Tensor) or not torch._C._is_alias_of(view, whole):  # a reshape may copy
+    if not isinstance(view, Tensor) or not share_memory(view, whole):  # a reshape may copy
         return None
     return Constant(node, View(source.target, tuple(view.shape), view.stride(), int(view.storage_offset())), constants)

@@ -28,9 +28,8 @@ def module_of(node: Node) -> str:
 def by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str | int, Any]:
     """Arguments by the names in the op's schema, or by position where there is no name."""
     names = [argument.name for argument in target._schema.arguments] if isinstance(target, OpOverload) else []
-    return {names[position] if position < len(names) else position: arg for position, arg in enumerate(args)} | {
-        name: arg for name, arg in kwargs.items()
-    }
+    keys: list[str | int] = [*names[: len(args)], *range(len(names), len(args)), *kwargs]
+    return dict(zip(keys, [*args, *kwargs.values()], strict=True))
 
 
 def defaults(target: Any) -> dict[str | int, Any]:
@@ -74,6 +73,11 @@ def aliases(node: Node) -> Iterator[Node]:
         current = pending.pop()
         yield current
         pending += [user for user in current.users if user.target is operator.getitem or any(_aliasing(user, current))]
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Also for tensors without data."""
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def is_written(node: Node) -> bool:

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxcompress.errors import RuleError
 from fxcompress.graph.constants import Constant, Constants
-from fxcompress.graph.nodes import fake, is_written, module_of, op_name, writes
+from fxcompress.graph.nodes import fake, is_written, module_of, op_name, share_memory, writes
 from fxcompress.graph.patterns import Match, OpCall, Pattern, captured_names, ops_of
 from fxcompress.graph.tracing import size_oblivious
 
@@ -207,6 +207,6 @@ class _Editor:
 def _would_share_a_write(old: Node, replacement: Node | Constant | Tensor) -> bool:
     """Whether a result that was a fresh tensor would become one that exists already, while either is written."""
     if isinstance(replacement, Node):
-        was_alias = isinstance(fake(old), Tensor) and torch._C._is_alias_of(fake(old), fake(replacement))
+        was_alias = isinstance(fake(old), Tensor) and share_memory(fake(old), fake(replacement))
         return not was_alias and (is_written(old) or is_written(replacement))
     return is_written(old)

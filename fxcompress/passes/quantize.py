@@ -149,7 +149,8 @@ class Quantizer:
     def decide(self, view: View) -> None:
         candidate = self._candidates.pop(view)
         step, weight = candidate.step, view.of(self._constants.value(view.key).detach())
-        format = WeightFormat(*weight.shape, step.bits, step.group, step.symmetric)
+        rows, columns = weight.shape
+        format = WeightFormat(rows, columns, step.bits, step.group, step.symmetric)
         if layout_of(format).nbytes >= weight.nbytes:
             self._reasons[view.key] = "it would be no smaller when packed"
         elif not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):

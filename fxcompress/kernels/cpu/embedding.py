@@ -65,11 +65,8 @@ def quantized_embedding(indices: Tensor, weight: Tensor, format: str, dtype: tor
     kernel, parsed, sizes = _launch(format, dtype)
     check_packed(weight, parsed)
     indices, weight = indices.long().contiguous(), weight.contiguous()
-    out, stray, tokens = (
-        weight.new_empty((*indices.shape, parsed.columns), dtype=dtype),
-        ctypes.c_int64(),
-        indices.numel(),
-    )
+    out = weight.new_empty((*indices.shape, parsed.columns), dtype=dtype)
+    stray, tokens = ctypes.c_int64(), indices.numel()
     addresses = indices.data_ptr(), weight.data_ptr(), out.data_ptr(), ctypes.addressof(stray)
     kernel.run(ceil_div(tokens, _TASK_TOKENS), _pack_arguments(*addresses, tokens, *sizes))
     if stray.value:
