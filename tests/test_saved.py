@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import NO_PLAN, Function, TinyLanguageModel, mlp, tokens
+from helpers import NO_PLAN, Function, TinyLanguageModel, mlp, relative_error, tokens
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -51,6 +52,14 @@ def test_a_loaded_module_is_the_same_module(small, folder):
     assert torch.equal(loaded(ids=ids, hidden=True, mask=None)["states"], small(ids, hidden=True)["states"])
     assert (loaded.report, loaded.plan) == (small.report, small.plan)
     assert sum(tensor.nbytes for tensor in [*loaded.parameters(), *loaded.buffers()]) == small.report.bytes
+
+
+@pytest.mark.parametrize("version", range(1, saved.VERSION + 1))
+def test_every_released_format_still_loads(version):
+    folder = Path(__file__).parent / f"saved/version-{version}"
+    loaded, recorded = fxcompress.load(folder), load_file(folder / "calls.safetensors")
+    assert relative_error(loaded(recorded["ids"])["logits"], recorded["logits"]) < 1e-3
+    assert relative_error(loaded(recorded["ids"], hidden=True)["states"], recorded["states"]) < 1e-3
 
 
 def test_saving_a_loaded_module_writes_the_same_weights(folder, tmp_path):

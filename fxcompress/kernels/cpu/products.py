@@ -15,7 +15,7 @@ from fxcompress.kernels.cpu.weights import PackedWeight
 _INDEPENDENT_SUMS = 8
 """Accumulators that hide a multiply-add's latency: about 4 cycles on each of 2 units."""
 
-_STREAM_DISTANCE = 4096
+_STREAM_DISTANCE = 8192
 """How far ahead a lone tile of one panel fetches, in bytes. A wider one fetches the next block."""
 
 TILES_PER_FETCH = 4

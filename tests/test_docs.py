@@ -1,0 +1,40 @@
+"""The examples in the documentation run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+import fxcompress
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", page.read_text("utf-8"))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+
+
+def test_the_yaml_examples_are_plans():
+    plans = [fxcompress.Plan.parse(YAML(typ="safe").load(text)) for page in PAGES for text in blocks(page, "yaml")]
+    assert plans
+    assert all(plan.steps for plan in plans)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_page_and_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text("utf-8"))
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_ci_runs_the_test_command_of_the_readme():
+    [command] = [text for text in blocks(PAGES[0], "sh") if "pytest" in text]
+    assert command in (ROOT / ".ci/run").read_text()
