@@ -11,7 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 
 from fxcompress.errors import PlanError, suggestion
-from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat
+from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat, WeightFormat
 from fxcompress.selection import matches
 
 LARGEST_FILE = 64 << 10
@@ -56,22 +56,27 @@ class Step(BaseModel):
 
 
 class Quantize(Step):
-    """Store the weights of linear and embedding layers as integers."""
+    """Store the weights of linear and embedding layers as integers or 8-bit floats."""
 
+    type: Literal["int", "fp8"] = "int"
     bits: Literal[4, 8] = 8
     group: Annotated[int, Field(gt=0, le=LARGEST_GROUP, multiple_of=GROUP_MULTIPLE)] | None = None
     """Input columns that share a scale. None is one scale per output channel."""
     symmetric: bool = True
     activations: str = "auto"
-    """"float", "int8", "int8/64" and so on, or "auto": the fastest of these that `tolerance` allows, per layer."""
+    """"float", "int8", "int8/64", "fp8" and so on, or "auto": the fastest that `tolerance` allows, per layer."""
     tolerance: Annotated[float, Field(ge=0)] = 0.02
     """The relative error that "auto" lets rounded activations add to a layer's output."""
 
     @model_validator(mode="after")
-    def _check_activations(self) -> Self:
+    def _check_formats(self) -> Self:
+        weights = self.format_for(1, 1)
         if self.activations != "auto":
-            ActivationFormat.parse(self.activations).check_fits(self.group)
+            ActivationFormat.parse(self.activations).check_fits(weights.group, weights.fp8)
         return self
+
+    def format_for(self, rows: int, columns: int) -> WeightFormat:
+        return WeightFormat(rows, columns, self.bits, self.group, self.symmetric, fp8=self.type == "fp8")
 
 
 _STEPS: dict[str, type[Step]] = {"quantize": Quantize}
@@ -113,6 +118,7 @@ class Plan:
 PRESETS = {
     "int8": Plan(Quantize(bits=8)),
     "int4": Plan(Quantize(bits=4, group=32, symmetric=False)),
+    "fp8": Plan(Quantize(type="fp8", tolerance=0.06)),
 }
 
 

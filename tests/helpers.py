@@ -9,7 +9,7 @@ from torch import nn
 
 import fxcompress
 from fxcompress.algorithms.rounding import round_to_nearest
-from fxcompress.formats.quantized import Balance, WeightFormat
+from fxcompress.formats.quantized import FP8, Balance, QuantizedWeight, WeightFormat
 from fxcompress.formats.tiles import pack
 from fxcompress.graph.nodes import op_name
 
@@ -32,6 +32,13 @@ def random_weight(format: WeightFormat):
     rows, columns = format.rows, format.columns
     balance = Balance(torch.randn(columns), torch.rand(columns) + 0.5, torch.randn(rows)) if format.balanced else None
     return round_to_nearest(torch.randn(rows, columns) / columns**0.5, format, balance)
+
+
+def every_fp8_code():
+    """A weight of one row with every code but the two NaNs, and its values."""
+    codes = torch.tensor([[code for code in range(256) if code & 0x7F != 0x7F]], dtype=torch.uint8)
+    weight = QuantizedWeight(WeightFormat.parse("1x254 fp8"), codes, torch.ones(1, 1, dtype=torch.bfloat16))
+    return weight, codes[0].view(FP8).float()
 
 
 def packed(weight, bits=8, group=None, symmetric=True):

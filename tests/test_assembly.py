@@ -25,7 +25,8 @@ CALL = r"\n\s+(callq?|blr?)\s"
 
 @pytest.mark.parametrize(("name", "architecture", "integer", "real", "absent"), CASES)
 @pytest.mark.parametrize(
-    ("scheme", "activations"), [("int8", "int8"), ("int4/32 asymmetric balanced", "int8/32"), ("int4", "float")]
+    ("scheme", "activations"),
+    [("int8", "int8"), ("int4/32 asymmetric balanced", "int8/32"), ("int4", "float"), ("fp8", "fp8")],
 )
 def test_kernels_use_their_instructions_and_call_no_runtime(
     name, architecture, integer, real, absent, scheme, activations
@@ -36,7 +37,7 @@ def test_kernels_use_their_instructions_and_call_no_runtime(
         assembly(code, target, f"{architecture}-linux-gnu")
         for code in (generate_linear(variant), generate_embedding(variant.weight, torch.float16))
     )
-    assert len(re.findall(real if activations == "float" else integer, linear)) > 4 * variant.tile.tokens
+    assert len(re.findall(integer if variant.inputs.integer else real, linear)) > 4 * variant.tile.tokens
     assert not re.search(f"{absent}|{CALL}", linear + embedding)
 
 

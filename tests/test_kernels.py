@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import packed, random_weight, relative_error
+from helpers import every_fp8_code, packed, random_weight, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +23,8 @@ SCHEMES = [
     ("int4/32 asymmetric balanced", "int8", torch.float32),
     ("int4/64", "int8/64", torch.float32),
     ("int4/16 balanced", "float", torch.float32),
+    ("fp8", "fp8", torch.float32),
+    ("fp8/48 balanced", "fp8/48", torch.bfloat16),
 ]
 
 
@@ -74,6 +76,11 @@ class TestEachTarget:
         format = WeightFormat.parse(f"{rows}x{columns} {scheme}")
         arguments = torch.randint(rows, (2, count)), pack(random_weight(format)), str(format), dtype
         assert torch.equal(quantized_embedding(*arguments), reference.quantized_embedding(*arguments))
+
+    def test_every_fp8_code_has_its_value(self):
+        weight, values = every_fp8_code()
+        found = quantized_embedding(torch.tensor(0), pack(weight), str(weight.format), torch.float32)
+        assert torch.equal(found, values)
 
     @pytest.mark.parametrize("bits", [4, 8])
     @pytest.mark.parametrize("columns", [64, 140_000])

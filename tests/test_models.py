@@ -13,7 +13,7 @@ from torch import nn
 import fxcompress
 from fxcompress.graph.structure import Flattened
 
-SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0}
+SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0, "fp8": 3.6}
 
 
 @pytest.fixture(autouse=True)
@@ -127,7 +127,7 @@ def test_int8_keeps_sst2_accuracy():
 
 
 @pytest.mark.parametrize(("name", "float_perplexity"), [(zoo.GPT2, 30.63), (zoo.SMOLLM2, 16.55)])
-@pytest.mark.parametrize(("plan", "allowed"), [("int8", 1.03), ("int4", 1.3)])
+@pytest.mark.parametrize(("plan", "allowed"), [("int8", 1.03), ("int4", 1.3), ("fp8", 1.05)])
 def test_perplexity_without_calibration(name, float_perplexity, plan, allowed):
     text, tokenizer = data_file("wikitext2/valid.txt").read_text()[:30_000], load_tokenizer(name)
     windows = tokenizer(text, return_tensors="pt").input_ids[0, :4096].view(8, 512)

@@ -23,6 +23,8 @@ from fxcompress.kernels import quantized_embedding, quantized_linear, reference
         ("33x71 int4/32 asymmetric balanced", "int8/32"),
         ("64x128 int4/32", "int8"),
         ("32x96 int4/48", "float"),
+        ("33x71 fp8", "fp8"),
+        ("33x71 fp8/32 balanced", "float"),
     ],
 )
 def test_each_onnx_form_is_the_reference(tmp_path, format, activations, tied):
@@ -43,7 +45,7 @@ def test_each_onnx_form_is_the_reference(tmp_path, format, activations, tied):
     torch.testing.assert_close(found, list(expected), rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize("plan", ["int8", "int4"])
+@pytest.mark.parametrize("plan", ["int8", "int4", "fp8"])
 def test_the_file_is_standard_packed_and_dynamic(tmp_path, plan):
     small = fxcompress.compile(TinyLanguageModel(2000, 256), plan, example_inputs=tokens(1, 5))
     comparison = fxcompress.export_onnx(small, path := tmp_path / "new" / "model.onnx")

@@ -93,6 +93,8 @@ class _Trial:
 
 def _ladder(format: WeightFormat, tolerance: float) -> list[tuple[ActivationFormat, float]]:
     """Formats from fastest to slowest, each with the error that it may add."""
+    if format.fp8:  # its precision does not depend on the scale, so groups would not help
+        return [(ActivationFormat(True, fp8=True), tolerance)]
     grouped = ActivationFormat(True, format.group or _ACTIVATION_GROUP)
     return [(ActivationFormat(True), _PER_TOKEN_SHARE * tolerance), (grouped, tolerance)]
 

@@ -34,7 +34,7 @@ class FloatType(enum.StrEnum):
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or folder, or module:factory.")]
 ModelOrSaved = Annotated[str, typer.Argument(help="A model, or a folder that 'compress' saved.")]
-PlanOption = Annotated[str | None, typer.Option(help="int8 (the default), int4, or a JSON or YAML file.")]
+PlanOption = Annotated[str | None, typer.Option(help="int8 (the default), int4, fp8, or a JSON or YAML file.")]
 Text = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="Calibration text: UTF-8, a sample to a line.")
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from fxcompress import kernels
 from fxcompress.formats.portable import to_parts, two_to_a_byte
 from fxcompress.formats.quantized import (
-    ACTIVATION_LIMIT,
+    FP8,
     SMALLEST_PEAK,
     ActivationFormat,
     QuantizedWeight,
@@ -23,6 +23,7 @@ OPSET = 21
 """The first with 4-bit types and blocked DequantizeLinear."""
 
 _FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
+_INT8_PER_TOKEN = ActivationFormat(quantized=True)
 _LONGEST_EXACT_SUM = 2**31 // 255**2
 """Columns for which MatMulInteger's 32-bit sum of two uint8 factors cannot overflow."""
 
@@ -65,12 +66,13 @@ def _ungrouped(groups: Any, width: int, group: int) -> Any:
     return op.Slice(values, [0], [width], [-1]) if missing else values
 
 
-def _quantize_rows(values: Any) -> tuple[Any, Any]:
+def _quantize_rows(values: Any, format: ActivationFormat) -> tuple[Any, Any]:
     """Float codes and scales along the last axis."""
     peak = op.Max(op.ReduceMax(op.Abs(values), [-1]), _number(SMALLEST_PEAK))
-    codes = op.Round(op.Mul(values, op.Div(_number(ACTIVATION_LIMIT), peak)))
+    scaled = op.Mul(values, op.Div(_number(format.limit), peak))
+    codes = op.Cast(op.Cast(scaled, to=ir.DataType.FLOAT8E4M3FN), to=_FLOAT) if format.fp8 else op.Round(scaled)
     total = op.ReduceSum(values, [-1])  # ReduceMax may lose a NaN
-    return codes, op.Add(op.Div(peak, _number(ACTIVATION_LIMIT)), op.Sub(total, total))
+    return codes, op.Add(op.Div(peak, _number(format.limit)), op.Sub(total, total))
 
 
 class _Weight:
@@ -81,17 +83,19 @@ class _Weight:
         self.balance = [_constant(part) for part in weight.balance or ()]
         self._is_table = is_table
         # ONNX Runtime's default zero is not the midpoint for unsigned codes, so zeros are always given.
-        zeros = (
-            torch.full_like(weight.scales, format.midpoint, dtype=torch.uint8) if weight.zeros is None else weight.zeros
-        )
+        zeros = weight.all_zeros()
         if is_table:
             self._codes, self._scales, self._zeros = map(_constant, (to_parts(weight)["codes"], weight.scales, zeros))
         else:
-            self._codes, self._zeros = _constant(weight.codes.T, format.bits), _constant(zeros.T, format.bits)
+            dtype = FP8 if format.fp8 else torch.uint8
+            self._codes, self._zeros = (_constant(part.view(dtype).T, format.bits) for part in (weight.codes, zeros))
             self._scales = _constant(weight.scales.T)
 
     def _unpacked(self, rows: Any) -> Any:
-        """Rows of a table, a code to a byte."""
+        """Rows of a table, a code to an element."""
+        if self.format.fp8:  # Gather takes no fp8, so the table holds bytes
+            values = _constant(torch.arange(256, dtype=torch.uint8).view(FP8).float())
+            return op.Gather(values, op.Cast(rows, to=ir.DataType.INT32))
         if self.format.bits == 8:
             return rows
         shifts, mask = (_constant(torch.tensor(numbers, dtype=torch.uint8)) for numbers in ([0, 4], 15))
@@ -103,6 +107,8 @@ class _Weight:
         parts = self._codes, op.Cast(self._scales, to=_FLOAT), self._zeros
         if self._is_table:
             codes, scales, zeros = (op.Transpose(part, perm=[1, 0]) for part in (self._unpacked(parts[0]), *parts[1:]))
+            if self.format.fp8:
+                codes, zeros = (op.Cast(part, to=ir.DataType.FLOAT8E4M3FN) for part in (codes, zeros))
             return codes, scales, zeros
         return parts
 
@@ -119,7 +125,7 @@ class _Weight:
 def _integer_product(x: Any, weight: _Weight) -> Any:
     # Both factors are unsigned: ONNX Runtime's uint8 x int8 kernel saturates on processors without VNNI.
     codes, scales, zeros = weight.by_column()
-    inputs, input_scales = _quantize_rows(x)
+    inputs, input_scales = _quantize_rows(x, _INT8_PER_TOKEN)
     unsigned = op.Cast(op.Add(inputs, _number(128)), to=_UINT8)
     sums = op.MatMulInteger(unsigned, codes, _constant(torch.tensor(128, dtype=torch.uint8)), op.Squeeze(zeros, [0]))
     return op.Mul(op.Mul(op.Cast(sums, to=_FLOAT), op.Squeeze(scales, [0])), input_scales)
@@ -129,7 +135,7 @@ def _float_product(x: Any, weight: _Weight, activations: ActivationFormat) -> An
     width = weight.format.columns
     if activations.quantized:
         group = min(activations.group or width, width)
-        x = _ungrouped(op.Mul(*_quantize_rows(_in_groups(x, width, group))), width, group)
+        x = _ungrouped(op.Mul(*_quantize_rows(_in_groups(x, width, group), activations)), width, group)
     return op.MatMul(x, op.DequantizeLinear(*weight.by_column(), axis=0, block_size=weight.format.group_width))
 
 
@@ -149,7 +155,7 @@ def translations(tensors: Mapping[str, Tensor], tables: set[str]) -> dict[Any, C
         if found.balance:
             x = op.Mul(op.Sub(x, found.balance[0]), found.balance[1])
         per_channel = found.format.bits == 8 and found.format.groups == 1 and found.format.columns <= _LONGEST_EXACT_SUM
-        is_integer = per_channel and rounding == ActivationFormat(quantized=True)
+        is_integer = per_channel and rounding == _INT8_PER_TOKEN
         result = _integer_product(x, found) if is_integer else _float_product(x, found, rounding)
         for addend in [*found.balance[2:], *([] if bias is None else [op.Cast(bias, to=_FLOAT)])]:
             result = op.Add(result, addend)

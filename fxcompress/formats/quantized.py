@@ -15,8 +15,11 @@ GROUP_MULTIPLE = 16
 LARGEST_GROUP = 1 << 16
 """Columns whose products fit a 32-bit sum: 65,536 * 255 * 127 is below 2 ** 31."""
 
-ACTIVATION_LIMIT = 127
+INT8_LIMIT = 127
 """Activation codes lie in [-127, 127], so that a code can be negated."""
+
+FP8 = torch.float8_e4m3fn
+FP8_LIMIT = 448
 
 SMALLEST_PEAK = 2.0**-119
 """The floor under a group's largest activation, which keeps its scale and the inverse normal numbers."""
@@ -43,6 +46,10 @@ def _check_group(group: int | None) -> None:
         raise ValueError(f"a group must be a multiple of {GROUP_MULTIPLE} up to {LARGEST_GROUP}, not {group}")
 
 
+def _grouped(number: str, group: int | None) -> str:
+    return f"{number}/{group}" if group else number
+
+
 @dataclass(frozen=True)
 class WeightFormat:
     """The shape and number format of a weight. Ops take its text form: "768x3072 int4/64 asymmetric"."""
@@ -55,26 +62,31 @@ class WeightFormat:
     symmetric: bool = True
     balanced: bool = False
     """Whether a `Balance` comes with the codes."""
+    fp8: bool = False
+    """Whether the codes are e4m3 floats, not integers."""
 
     def __post_init__(self) -> None:
         if self.bits not in (4, 8):
             raise ValueError(f"weights have 4 or 8 bits, not {self.bits}")
+        if self.fp8 and (self.bits != 8 or not self.symmetric):
+            raise ValueError("fp8 weights have 8 bits and are symmetric")
         _check_group(self.group)
 
     @classmethod
     @functools.lru_cache(maxsize=4096)
     def parse(cls, text: str) -> Self:
-        found = re.fullmatch(rf"{_SIZE}x{_SIZE} int(\d)(?:/{_SIZE})?( asymmetric)?( balanced)?", text)
+        found = re.fullmatch(rf"{_SIZE}x{_SIZE} (?:int(\d)|fp8)(?:/{_SIZE})?( asymmetric)?( balanced)?", text)
         if not found:
             raise ValueError(f"{text!r} is not a weight format such as '768x3072 int4/64 asymmetric'")
         rows, columns, bits, group, asymmetric, balanced = found.groups()
-        return cls(int(rows), int(columns), int(bits), int(group) if group else None, not asymmetric, bool(balanced))
+        flags = not asymmetric, bool(balanced), bits is None
+        return cls(int(rows), int(columns), int(bits or 8), int(group) if group else None, *flags)
 
     @property
     def scheme(self) -> str:
         """The text form without the shape."""
-        group = f"/{self.group}" if self.group else ""
-        return f"int{self.bits}{group}" + " asymmetric" * (not self.symmetric) + " balanced" * self.balanced
+        number = "fp8" if self.fp8 else f"int{self.bits}"
+        return _grouped(number, self.group) + " asymmetric" * (not self.symmetric) + " balanced" * self.balanced
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns} {self.scheme}"
@@ -89,16 +101,17 @@ class WeightFormat:
 
     @property
     def midpoint(self) -> int:
-        """The code for zero in a symmetric format."""
+        """The code for zero in a symmetric integer format."""
         return 1 << (self.bits - 1)
 
 
 @dataclass(frozen=True)
 class ActivationFormat:
-    """How a linear op rounds its input. Ops take its text form: "float", "int8" (per token) or "int8/64"."""
+    """How a linear op rounds its input. Ops take its text form: "float", "int8" (per token), "int8/64" or "fp8"."""
 
     quantized: bool
     group: int | None = None
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         _check_group(self.group)
@@ -106,15 +119,22 @@ class ActivationFormat:
     @classmethod
     @functools.lru_cache(maxsize=256)
     def parse(cls, text: str) -> Self:
-        found = re.fullmatch(rf"float|int8(?:/{_SIZE})?", text)
+        found = re.fullmatch(rf"float|(int8|fp8)(?:/{_SIZE})?", text)
         if not found:
-            raise ValueError(f"{text!r} is not an activation format: use 'float', 'int8' or, in groups, 'int8/64'")
-        return cls(text != "float", int(found[1]) if found[1] else None)
+            raise ValueError(f"{text!r} is not an activation format: use 'float', 'int8', 'fp8' or, grouped, 'int8/64'")
+        return cls(text != "float", int(found[2]) if found[2] else None, found[1] == "fp8")
 
     def __str__(self) -> str:
-        return "float" if not self.quantized else f"int8/{self.group}" if self.group else "int8"
+        return _grouped("fp8" if self.fp8 else "int8", self.group) if self.quantized else "float"
 
-    def check_fits(self, weight_group: int | None) -> None:
+    @property
+    def limit(self) -> int:
+        """The code that a group's largest value gets."""
+        return FP8_LIMIT if self.fp8 else INT8_LIMIT
+
+    def check_fits(self, weight_group: int | None, fp8_weights: bool) -> None:
+        if self.quantized and self.fp8 != fp8_weights:
+            raise ValueError(f"'{self}' activations need {'fp8' if self.fp8 else 'integer'} weights")
         if weight_group and self.group and weight_group != self.group:
             raise ValueError(f"'{self}' activations must have the same group as the weights, {weight_group}")
 
@@ -125,8 +145,10 @@ class ActivationFormat:
         width = x.shape[-1]
         grouped = in_groups(x, min(self.group or width, width))
         peak = grouped.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
-        codes = (grouped * (torch.full_like(peak, ACTIVATION_LIMIT) / peak)).round()
-        return (codes * (peak / ACTIVATION_LIMIT)).flatten(-2)[..., :width]
+        limit = torch.full_like(peak, self.limit)  # CUDA would multiply by a plain number's inverse
+        scaled = grouped * (limit / peak)
+        codes = scaled.to(FP8).float() if self.fp8 else scaled.round()
+        return (codes * (peak / limit)).flatten(-2)[..., :width]
 
 
 class Balance(NamedTuple):
@@ -153,11 +175,17 @@ class QuantizedWeight:
     """uint8 [rows, groups], or None where the format is symmetric."""
     balance: Balance | None = None
 
+    def all_zeros(self) -> Tensor:
+        """`zeros`, also where the format is symmetric."""
+        if self.zeros is not None:
+            return self.zeros
+        return torch.full_like(self.scales, 0 if self.format.fp8 else self.format.midpoint, dtype=torch.uint8)
+
     def grid_values(self) -> Tensor:
         """The float32 values of the codes, which multiply a balanced input."""
-        zeros = self.format.midpoint if self.zeros is None else self.zeros[..., None]
-        values = in_groups(self.codes, self.format.group_width).float().sub_(zeros).mul_(self.scales[..., None])
-        return values.flatten(1)[:, : self.format.columns]
+        codes = in_groups(self.codes, self.format.group_width)
+        values = codes.view(FP8).float() if self.format.fp8 else codes.float().sub_(self.all_zeros()[..., None])
+        return values.mul_(self.scales[..., None]).flatten(1)[:, : self.format.columns]
 
     def dequantize(self) -> Tensor:
         """The float32 weight that this stands for."""

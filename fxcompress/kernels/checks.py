@@ -19,7 +19,7 @@ def check_linear(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat,
     _check_float(dtype)
     if not shape or shape[-1] != format.columns:
         raise ValueError(f"a '{format}' weight takes inputs of width {format.columns}, not of shape {list(shape)}")
-    activations.check_fits(format.group)
+    activations.check_fits(format.group, format.fp8)
 
 
 def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat) -> None:

@@ -149,8 +149,7 @@ class Quantizer:
     def decide(self, view: View) -> None:
         candidate = self._candidates.pop(view)
         step, weight = candidate.step, view.of(self._constants.value(view.key).detach())
-        rows, columns = weight.shape
-        format = WeightFormat(rows, columns, step.bits, step.group, step.symmetric)
+        format = step.format_for(*weight.shape)
         if layout_of(format).nbytes >= weight.nbytes:
             self._reasons[view.key] = "it would be no smaller when packed"
         elif not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):

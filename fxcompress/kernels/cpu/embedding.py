@@ -13,7 +13,7 @@ from fxcompress.kernels.checks import check_embedding
 from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.jit import Kernel
 from fxcompress.kernels.cpu.targets import Target, host_target
-from fxcompress.kernels.cpu.vector import F32, I8, I32, I64, Code, Value
+from fxcompress.kernels.cpu.vector import I8, I32, I64, Code, Value
 from fxcompress.kernels.cpu.weights import WEIGHT_ARGUMENTS, PackedWeight, WeightCoding, weight_arguments
 
 _ARGUMENTS = ("indices", "weight", "out", "stray", "tokens", *WEIGHT_ARGUMENTS)
@@ -32,8 +32,7 @@ def generate_embedding(coding: WeightCoding, dtype: torch.dtype) -> Code:
         words = [(first + line * LINE).cast(I32).load() for line in range(lanes * coding.bits // 32)]
         for position, quad in enumerate(quad for word in words for quad in weight.quads(word)):
             (gathered + position).store(quad)
-        scale, zero = weight.grid(row, column, None)
-        values = (gathered.cast(I8).load(lanes).to(I32, signed=False) - zero).to(F32) * scale
+        values = weight.dequantized(gathered.cast(I8).load(lanes).to(I32), *weight.grid(row, column, None))
         if coding.balanced:
             values *= weight.gain.load(column, lanes)
         out.store(token * weight.columns + column, values, count)

@@ -14,6 +14,8 @@ _HALF_SMALLEST_NORMAL = 0x0400
 _HALF_REBIAS = (127 - 15) << 23
 _HALF_MAX_AS_FLOAT = 0x477FE000
 _ONE_HALF = 0x3F000000
+_FP8_REBIAS = (127 - 7) << 23
+_FP8_SMALLEST_NORMAL = 2.0**-6
 
 
 def _from_half(half: Value) -> Value:
@@ -42,6 +44,23 @@ def _to_half(bits: Value) -> Value:
 def _to_bfloat(bits: Value) -> Value:
     is_nan = (bits & MAGNITUDE) > _INFINITY
     return is_nan.where((bits >> 16) | 1, _drop_bits(bits, 16))
+
+
+def from_fp8(codes: Value) -> Value:
+    """The e4m3 floats in the low bytes of 32-bit lanes."""
+    as_if_normal = ((codes & 0x7F) << 20) + _FP8_REBIAS
+    # This is the smaller of the two just where the code is subnormal.
+    as_if_subnormal = as_if_normal.view(F32).multiply_add(2, -_FP8_SMALLEST_NORMAL).view(I32)
+    return (as_if_normal.min(as_if_subnormal) | ((codes & 0x80) << 24)).view(F32)
+
+
+def rounded_to_fp8(values: Value) -> Value:
+    """For values within e4m3's range."""
+    bits = values.view(I32)
+    smallest = values.code.constant(_FP8_SMALLEST_NORMAL, F32).view(I32)
+    # Next to this number, float32's spacing is that of e4m3 next to the value, so the addition does the rounding.
+    rounder = ((bits & _INFINITY).max(smallest) + (20 << 23) + (1 << 22)).view(F32)
+    return values + rounder - rounder
 
 
 class Floats:

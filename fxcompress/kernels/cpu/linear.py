@@ -39,7 +39,8 @@ def linear_variant(
     grouped = activations.group is not None and activations.group < format.columns
     segment = weight.group or (activations.group if grouped else None) or LARGEST_GROUP
     weight = weight._replace(chunk=math.gcd(weight.chunk, segment))
-    variant = LinearVariant(target, weight, InputCoding(activations.quantized, grouped, segment), dtype, None)
+    inputs = InputCoding(activations.quantized and not activations.fp8, activations.fp8, grouped, segment)
+    variant = LinearVariant(target, weight, inputs, dtype, None)
     return variant._replace(lone_tile=tokens) if 0 < tokens <= variant.tile.tokens else variant
 
 

@@ -45,7 +45,7 @@ class LinearVariant(NamedTuple):
 
     @property
     def tile(self) -> Tile:
-        tile = self.target.integer_tile if self.inputs.quantized else self.target.float_tile
+        tile = self.target.integer_tile if self.inputs.integer else self.target.float_tile
         # With few tokens, memory is the limit, and one panel at a time reads it as a single stream.
         streams = self.lone_tile is not None and self.lone_tile <= _MOST_STREAMED_TOKENS
         return tile._replace(vectors=PANEL // self.target.lanes) if streams else tile
@@ -126,7 +126,7 @@ class _Task:
                 addend.store(addend.load(lanes) + self.bias.load(row, lanes, count))
             with code.loop(0, tokens) as token:
                 values = (self.results + token * self.block_rows + offset).load(lanes)
-                if inputs.coding.quantized and not inputs.coding.grouped:
+                if inputs.coding.integer and not inputs.coding.grouped:
                     values *= inputs.scale(token, code.index(0)).load()
                 self.out.store((first_token + token) * weight.rows + row, values + addend.load(lanes), count)
 

@@ -52,7 +52,7 @@ class TileProduct:
         self._codes = [self.weight.codes(row) for row in self.rows]
 
     def emit(self) -> None:
-        if self.inputs.coding.quantized:
+        if self.inputs.coding.integer:
             self._integer_product()
         else:
             self._float_product()
@@ -123,21 +123,18 @@ class TileProduct:
         return sum(rest, first)
 
     def _float_product(self) -> None:
-        code, lanes, bits = self.code, self._lanes, self.weight.coding.bits
+        code, lanes = self.code, self._lanes
         keys = [(*cell, chain) for cell in self._cells for chain in range(self._chains)]
         totals = {key: Variable(code.constant(0, F32, lanes)) for key in keys}
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
             grids = [self.weight.grid(row, start, lanes) for row in self.rows]
-            # A bfloat16 scale times an 8-bit integer is exact, so code * scale + offset is too.
-            offsets = [scale * (zero * -1).to(F32) for scale, zero in grids]
             with self._lines(start, 1) as first:
                 words, column = self._words(first, 0), first * self._per_word
                 run = self.inputs.run(0, column & -RUN) + (column & (RUN - 1))
                 for step in range(self._per_word):
                     shift = 8 * (step % 4) + 4 * (step // 4)
                     weights = [
-                        ((word >> shift) & ((1 << bits) - 1)).to(F32).multiply_add(scale, offset)
-                        for word, (scale, _), offset in zip(words, grids, offsets, strict=True)
+                        self.weight.dequantized(word >> shift, *grid) for word, grid in zip(words, grids, strict=True)
                     ]
                     for token in range(self.tokens):
                         inputs = (run + (token * RUN + step)).load().splat(lanes)

@@ -7,8 +7,8 @@ import torch
 
 from fxcompress.formats.quantized import WeightFormat
 from fxcompress.formats.tiles import LINE, PANEL, chunk_width, layout_of
-from fxcompress.kernels.cpu.floats import Floats
-from fxcompress.kernels.cpu.vector import I8, I32, Code, Pointer, Value
+from fxcompress.kernels.cpu.floats import Floats, from_fp8
+from fxcompress.kernels.cpu.vector import F32, I8, I32, Code, Pointer, Value
 
 
 class WeightCoding(NamedTuple):
@@ -18,12 +18,13 @@ class WeightCoding(NamedTuple):
     group: int | None
     symmetric: bool
     balanced: bool
+    fp8: bool
     chunk: int
 
     @classmethod
     def of(cls, format: WeightFormat) -> Self:
         group = format.group if format.groups > 1 else None
-        return cls(format.bits, group, format.symmetric, format.balanced, chunk_width(format))
+        return cls(format.bits, group, format.symmetric, format.balanced, format.fp8, chunk_width(format))
 
 
 WEIGHT_ARGUMENTS = ("rows", "columns", "groups", "depth", "panel_bytes", "scales", "zeros", "centre", "gain", "shift")
@@ -60,6 +61,13 @@ class PackedWeight:
     def quads(self, words: Value) -> list[Value]:
         """Words as vectors of four consecutive codes per lane, a byte each."""
         return [words] if self.coding.bits == 8 else [words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F]
+
+    def dequantized(self, codes: Value, scale: Value, zero: Value) -> Value:
+        """The float32 values of the codes in the low bits of 32-bit lanes."""
+        if self.coding.fp8:
+            return from_fp8(codes) * scale
+        # A bfloat16 scale times an 8-bit integer is exact, so code * scale + offset is too.
+        return (codes & ((1 << self.coding.bits) - 1)).to(F32).multiply_add(scale, scale * (zero * -1).to(F32))
 
     def grid(self, row: Value, column: Value, lanes: int | None) -> tuple[Value, Value]:
         """The float32 scales and int32 zeros of a vector of rows, at one column."""
