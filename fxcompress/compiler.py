@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -14,7 +14,8 @@ from torch.fx import GraphModule
 
 from fxcompress.graph.calls import Batch, Call
 from fxcompress.graph.capture import Captured, capture
-from fxcompress.graph.observe import Observers, observe, probes
+from fxcompress.graph.devices import plain_inference
+from fxcompress.graph.observe import Observed, probes
 from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import Rule, rewrite
 from fxcompress.graph.source import Source
@@ -31,21 +32,15 @@ Watcher = Callable[[str, GraphModule], None]
 Item = TypeVar("Item")
 
 
-@contextlib.contextmanager
-def _plain_inference() -> Iterator[None]:
-    """Whatever mode the caller is in, graphs and weights come out the same."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
-
-
 class Compiler:
     """Builds the graphs of one model. They share its packed weights."""
 
     def __init__(
         self, model: nn.Module, plan: Plan, rules: Sequence[Rule], console: Console | None, watch: Watcher | None
     ) -> None:
-        with _plain_inference():
+        with plain_inference():
             self.source = Source(model)
+        self._device = self.source.device
         self._rules, self._watch = rules, watch
         self._console = console
         self._constants = self.source.constants
@@ -58,16 +53,16 @@ class Compiler:
 
     def build(self, call: Call, calibration: Iterable[Call] | None = None) -> list[Program]:
         """Programs for this call and for the calibration calls, the most general first."""
-        with _plain_inference():
-            graphs: dict[Captured, Observers] = {}
+        with plain_inference():
+            graphs: dict[Captured, Observed] = {}
             for each in itertools.chain([call], self._track(calibration, "Calibrating") if calibration else ()):
                 graph = next((graph for graph in graphs if graph.accepts(each)), None) or self._capture(each, graphs)
-                if graphs[graph] and (calibration is None or each is not call):
-                    observe(graph.module, self._constants, each.leaves, graphs[graph])
+                if calibration is None or each is not call:
+                    graphs[graph].observe(each.leaves)
             if calibration is None:
                 self._probe(*next(iter(graphs.items())))
             for view in self._track(self._quantizer.undecided, "Quantizing"):
-                self._quantizer.decide(view)
+                self._quantizer.decide(view, self._device)
             programs = [self._finish(graph) for graph in graphs]
             self._quantizer.release(self._read)
             self._constants.own()
@@ -82,23 +77,24 @@ class Compiler:
             self._watch(name, graph.module)
         return list(map(str, declined))
 
-    def _capture(self, call: Call, graphs: dict[Captured, Observers]) -> Captured:
+    def _capture(self, call: Call, graphs: dict[Captured, Observed]) -> Captured:
         """Add graphs, ready for quantization, until one takes the call."""
         with self._console.status("Capturing") if self._console else contextlib.nullcontext():
             for graph in capture(self.source, call):
                 self._run_pass("capture", graph, ())
                 self._run_pass("normalize", graph, NORMALIZE)
                 self._declined |= dict.fromkeys(self._run_pass("custom", graph, self._rules))
-                graphs[graph] = self._quantizer.survey(graph.module)
+                observers = self._quantizer.survey(graph.module)
+                graphs[graph] = Observed(graph.module, self._constants, observers, self._device)
                 if graph.accepts(call):
                     break
         return graph
 
-    def _probe(self, graph: Captured, observers: Observers) -> None:
-        for tensors in probes(graph) if observers else ():
+    def _probe(self, graph: Captured, observed: Observed) -> None:
+        for tensors in probes(graph) if observed.observers else ():
             # Made-up inputs may be too long for the model, or break its own checks. The example has been seen anyway.
             with contextlib.suppress(IndexError, RuntimeError):
-                return observe(graph.module, self._constants, tensors, observers)
+                return observed.observe(tensors, may_fail=True)
 
     def _finish(self, graph: Captured) -> Program:
         self._run_pass("quantize", graph, self._quantizer.rules())
@@ -108,6 +104,11 @@ class Compiler:
         program = Program(graph.module, graph.signature(), graph.outputs)
         self._calls.append(str(program.signature))
         return program
+
+    def follow(self, device: torch.device, tensors: Mapping[str, Tensor]) -> None:
+        """The module is now on `device`, with these tensors."""
+        self._device = device
+        self._quantizer.adopt(tensors)
 
     def report(self) -> Report:
         return Report(
@@ -129,10 +130,10 @@ def compile(
     progress: bool = False,
     watch: Watcher | None = None,
 ) -> CompiledModule:
-    """Compress a model for inference. The model itself is not changed.
+    """Compress a model for inference. The model itself is not changed, and the result is on its device.
 
     Args:
-        plan: A preset ("int8", "int4"), a `Plan`, a step, a dict, or the path of a JSON or YAML file.
+        plan: A preset ("int8", "int4", "fp8"), a `Plan`, a step, a dict, or the path of a JSON or YAML file.
         example_inputs: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Without it, the
             first calibration batch is the example; without either, the first call is.
         calibration: Batches like those that the model will see. They are read once.
@@ -149,7 +150,7 @@ def compile(
     parsed = Plan.parse(plan)
     compiler = Compiler(model, parsed, rules, Console(file=sys.stderr) if progress else None, watch)
     parameters = compiler.source.parameters
-    module = CompiledModule(parameters, parsed, builder=compiler)
+    module = CompiledModule(parameters, parsed, compiler.source.device, compiler)
     batches = None
     if calibration is not None:
         remaining = iter(calibration)
@@ -160,4 +161,5 @@ def compile(
         batches = map(parameters.bind_batch, itertools.chain([first], remaining))
     if example_inputs is not None:
         module.build(parameters.bind_batch(example_inputs), batches)
+    compiler.source.constants.on_the_gpu.clear()
     return module

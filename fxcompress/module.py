@@ -1,7 +1,7 @@
 """The module that `compile` and `load` return."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import torch
@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fxcompress.errors import CaptureError
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Call, Parameters
+from fxcompress.graph.devices import require_dense
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import exact_signature
-from fxcompress.graph.source import require_cpu
 from fxcompress.kernels.cpu.targets import host_target
+from fxcompress.kernels.ops import cuda_module
+from fxcompress.placement import placed, tensors_of
 from fxcompress.plan import Plan
+from fxcompress.replay import Replays
 from fxcompress.report import Report
 
 MOST_GRAPHS = 64
@@ -28,26 +32,36 @@ TRACING = threading.RLock()
 class Builder(Protocol):
     def build(self, call: Call, calibration: Iterable[Call] | None = None) -> list[Program]: ...
 
+    def follow(self, device: torch.device, tensors: Mapping[str, Tensor]) -> None: ...
+
     def report(self) -> Report: ...
 
 
 class CompiledModule(nn.Module):
     """Takes the model's arguments and returns its output type. It is for inference, so results carry no gradient."""
 
-    def __init__(self, parameters: Parameters, plan: Plan, builder: Builder | None = None) -> None:
+    def __init__(
+        self, parameters: Parameters, plan: Plan, device: torch.device = CPU, builder: Builder | None = None
+    ) -> None:
         super().__init__()
         self.training = False
-        self.call_parameters, self.plan = parameters, plan
+        self.call_parameters, self.plan, self.device = parameters, plan, device
         self.graphs = nn.ModuleList()
         self._builder = builder
         self._programs: list[Program] = []
         self._report: Report | None = None
         self._by_shapes: dict[object, Program] = {}
+        self._replays: Replays | None = None
 
     def add_programs(self, programs: Sequence[Program], report: Report) -> None:
-        self.graphs.extend(program.module for program in programs)
         self._report = report
-        self._programs = [*self._programs, *programs]
+        self._hold([*self._programs, *placed(programs, self.device, beside=self._programs)])
+
+    def _hold(self, programs: list[Program]) -> None:
+        self.graphs = nn.ModuleList(program.module for program in programs)
+        self._programs = programs
+        if self._builder:
+            self._builder.follow(self.device, tensors_of(programs))
 
     def build(self, call: Call, calibration: Iterable[Call] | None = None) -> None:
         """Capture and compress the graph for a call."""
@@ -69,11 +83,13 @@ class CompiledModule(nn.Module):
         return f"No graph takes {exact_signature(call.structure, call.leaves)}.\n{cause} It takes:{known}"
 
     def program_for(self, call: Call) -> Program:
-        key = call.structure, *[(tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in call.leaves]
+        key = call.structure, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in call.leaves]
         program = self._by_shapes.get(key)
         if program is None:
             for name, tensor in zip(call.structure.leaf_names(), call.leaves, strict=True):
-                require_cpu(name, tensor)
+                require_dense(name, tensor)
+                if tensor.device not in (CPU, self.device):
+                    raise CaptureError(f"'{name}' is on {tensor.device}, and the module on {self.device}. Move one.")
             if not any(program.accepts(call) for program in self._programs):
                 self.build(call)
             if len(self._by_shapes) >= _REMEMBERED_SHAPES:
@@ -83,13 +99,37 @@ class CompiledModule(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.call_parameters.bind(args, kwargs)
-        find = torch.compiler.disable(self.program_for) if torch.compiler.is_dynamo_compiling() else self.program_for
-        program = find(call)
+        if torch.compiler.is_dynamo_compiling():
+            program, runner = torch.compiler.disable(self.program_for)(call), None
+        else:
+            program, runner = self.program_for(call), self._replays.run if self._replays else None
         with torch.no_grad():
-            if not torch.is_autocast_enabled("cpu"):
-                return program(call)
-            with torch.autocast("cpu", enabled=False):  # the graph's dtypes were fixed at capture
-                return program(call)
+            if not torch.is_autocast_enabled(self.device.type):
+                return program(call, runner)
+            with torch.autocast(self.device.type, enabled=False):  # the graph's dtypes were fixed at capture
+                return program(call, runner)
+
+    def use_cuda_graphs(self, enabled: bool = True) -> Self:
+        """Record each call whose shapes come a second time, and replay it with one launch from then on."""
+        if enabled:
+            self._require_cuda("CUDA graphs")
+        self._replays = Replays(self.device) if enabled else None
+        return self
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Make one call, and on the way find the fastest CUDA kernel for each layer at that number of tokens."""
+        self._require_cuda("Tuning")
+        self.program_for(self.call_parameters.bind(args, kwargs))
+        used_graphs, self._replays = self._replays is not None, None
+        try:
+            with cuda_module("linear").Tuning():
+                return self(*args, **kwargs)
+        finally:
+            self.use_cuda_graphs(used_graphs)
+
+    def _require_cuda(self, feature: str) -> None:
+        if self.device.type != "cuda":
+            raise ValueError(f"{feature}: the module must be on a GPU. Call .to('cuda') first.")
 
     @property
     def programs(self) -> list[Program]:
@@ -106,22 +146,29 @@ class CompiledModule(nn.Module):
     def report(self) -> Report:
         if self._report is None:
             raise CaptureError(_NOTHING_CAPTURED)
-        return self._report.model_copy(update={"kernels": host_target().name})
+        if self.device == CPU:
+            return self._report.on(CPU, host_target().name)
+        return self._report.on(self.device, "sm_{}{}".format(*torch.cuda.get_device_capability(self.device)))
 
     def train(self, mode: bool = True) -> Self:
         """The graphs are for inference, whatever mode an enclosing module is put in."""
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        tensors = [*self.parameters(), *self.buffers()] or [torch.empty(0)]
-        for dtype in {tensor.dtype for tensor in tensors}:
-            moved = fn(torch.empty(0, dtype=dtype))
-            if moved.dtype != dtype or not moved.is_cpu:
+        for dtype in {tensor.dtype for tensor in tensors_of(self._programs).values()} or {torch.float32}:
+            moved = fn(torch.empty(0, dtype=dtype, device=self.device))
+            if moved.dtype != dtype or not (moved.is_cpu or moved.is_cuda):
                 raise TypeError(
                     f"A compiled module cannot be changed to {moved.dtype} on {moved.device}. "
-                    "It runs on the CPU, in the dtype that the model had when it was compiled."
+                    "It runs on the CPU or CUDA, in the dtype that the model had when it was compiled."
                 )
-        return super()._apply(fn, recurse)
+        if moved.device == self.device:
+            return super()._apply(fn, recurse)
+        # nn.Module would copy a tensor once for each graph, and packed weights change their layout.
+        programs = placed(self._programs, moved.device)
+        self.device, self._by_shapes, self._replays = moved.device, {}, None
+        self._hold(programs)
+        return self
 
     def __repr__(self) -> str:
-        return f"CompiledModule({self._report.summary if self._report else 'captures at the first call'})"
+        return f"CompiledModule({self.report.summary if self._report else 'captures at the first call'})"

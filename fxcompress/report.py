@@ -1,11 +1,16 @@
 """What a compile did to each layer."""
 
 import io
+from typing import Self
 
+import torch
 from pydantic import BaseModel, ConfigDict
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Column, Table
+
+from fxcompress.formats.packing import packed_bytes
+from fxcompress.formats.quantized import WeightFormat
 
 
 def human_bytes(count: int) -> str:
@@ -33,6 +38,12 @@ class Layer(BaseModel):
     def name(self) -> str:
         return self.names[0]
 
+    def on(self, device: torch.device) -> Self:
+        if self.format is None:
+            return self
+        format = WeightFormat.parse(f"{'x'.join(map(str, self.shape))} {self.format}")
+        return self.model_copy(update={"bytes": packed_bytes(format, device)})
+
 
 class Report(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -48,6 +59,12 @@ class Report(BaseModel):
     """Where one of the user's rules matched but was not applied, and why."""
     kernels: str = ""
     """The instruction set that the quantized ops use on this machine."""
+
+    def on(self, device: torch.device, kernels: str = "") -> Self:
+        """Each device has its own layout of packed weights, with its own padding."""
+        layers = tuple(layer.on(device) for layer in self.layers)
+        growth = sum(layer.bytes for layer in layers) - sum(layer.bytes for layer in self.layers)
+        return self.model_copy(update={"layers": layers, "bytes": self.bytes + growth, "kernels": kernels})
 
     @property
     def ratio(self) -> float:

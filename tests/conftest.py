@@ -1,6 +1,12 @@
+import contextlib
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -11,3 +17,18 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu(request, monkeypatch, tmp_path_factory):
+    """The machine's GPU, or a simulated one whose capability is the fixture's parameter. Nothing is tuned on it."""
+    pytest.importorskip("triton")
+    from simulated_gpu import simulated_gpu
+
+    from fxcompress.kernels.cuda import linear, tilings, tuning
+
+    for cache in (tilings.gpu_of, linear.problem_of, tuning.tiling_for):
+        cache.cache_clear()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+    with contextlib.nullcontext() if torch.cuda.is_available() else simulated_gpu(getattr(request, "param", (9, 0))):
+        yield torch.device("cuda", 0)

@@ -9,8 +9,8 @@ from torch import nn
 
 import fxcompress
 from fxcompress.algorithms.rounding import round_to_nearest
+from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import FP8, Balance, QuantizedWeight, WeightFormat
-from fxcompress.formats.tiles import pack
 from fxcompress.graph.nodes import op_name
 
 NO_PLAN = fxcompress.Plan()

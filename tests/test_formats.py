@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fxcompress.algorithms.rounding import round_to_nearest
+from fxcompress.formats.packing import pack, unpack
 from fxcompress.formats.portable import from_parts, to_parts, two_to_a_byte
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.formats.tiles import pack, unpack
 
 formats = st.builds(
     WeightFormat,

@@ -8,8 +8,8 @@ from helpers import every_fp8_code, packed, random_weight, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import QuantizedWeight, WeightFormat
-from fxcompress.formats.tiles import pack
 from fxcompress.kernels import quantized_embedding, quantized_linear, reference
 from fxcompress.kernels.cpu import embedding, linear, targets
 

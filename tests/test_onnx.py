@@ -6,8 +6,8 @@ from helpers import NO_PLAN, Function, TinyLanguageModel, mlp, random_weight, re
 import fxcompress
 from fxcompress import ExportError
 from fxcompress.export import onnx_file, onnx_forms
+from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import WeightFormat
-from fxcompress.formats.tiles import pack
 from fxcompress.kernels import quantized_embedding, quantized_linear, reference
 
 

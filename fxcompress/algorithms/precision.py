@@ -23,6 +23,8 @@ _STRENGTHS = (0.0, 0.25, 0.5)
 """How far to even out each channel's size in the input and in the weight. 0 only centres; 0.5 makes them equal."""
 _WORTHWHILE = 0.9
 """A balance must bring the error down to this share."""
+_WORTH_A_STAGE = 0.5
+"""The same for float activations, which a GPU would otherwise use with no kernel to prepare them."""
 _HIDDEN_SHARE = 1 / 3
 """Noise of this share of the weights' own error raises the total by 5%."""
 _PER_TOKEN_SHARE = 0.7
@@ -91,10 +93,14 @@ class _Trial:
         return max(errors)
 
 
-def _ladder(format: WeightFormat, tolerance: float) -> list[tuple[ActivationFormat, float]]:
-    """Formats from fastest to slowest, each with the error that it may add."""
+def _ladder(format: WeightFormat, tolerance: float, on_gpu: bool) -> list[tuple[ActivationFormat, float]]:
+    """The formats that are faster than float, fastest first, each with the error that it may add."""
+    if on_gpu and (format.bits == 4 or format.groups > 1):  # these meet the tensor cores as 16-bit floats
+        return []
     if format.fp8:  # its precision does not depend on the scale, so groups would not help
         return [(ActivationFormat(True, fp8=True), tolerance)]
+    if on_gpu:
+        return [(ActivationFormat(True), tolerance)]
     grouped = ActivationFormat(True, format.group or _ACTIVATION_GROUP)
     return [(ActivationFormat(True), _PER_TOKEN_SHARE * tolerance), (grouped, tolerance)]
 
@@ -108,7 +114,7 @@ def _best_strength(trial: _Trial, fitting: Tensor, activations: ActivationFormat
     bar, best, kept = trial.error(activations), None, trial.quantized
     if bar <= enough:
         return None
-    bar *= _WORTHWHILE
+    bar *= _WORTHWHILE if activations.quantized else _WORTH_A_STAGE
     for strength in _STRENGTHS:
         trial.quantized = _quantize(trial.weight, kept.format, _fit_balance(trial.weight, fitting, strength))
         if (error := trial.error(activations)) < bar:
@@ -131,12 +137,13 @@ def quantize_by_trial(
     """Use the fastest activations that add no more than `tolerance` to the error."""
     if inputs is None:
         return quantize_as_told(weight, format, FLOAT, None, looked_up)
-    ladder, balance = _ladder(format, tolerance), None
+    ladder, balance = _ladder(format, tolerance, weight.is_cuda), None
     if len(inputs) < _FEWEST_ROWS_TO_BALANCE:
         trial = _Trial(weight, format, inputs, looked_up)
     else:
         trial = _Trial(weight, format, inputs[1::2], looked_up)  # judged on rows that the balance was not fitted to
-        if (strength := _best_strength(trial, inputs[0::2], *ladder[0])) is not None:
+        fastest = ladder[0] if ladder else (FLOAT, tolerance)
+        if (strength := _best_strength(trial, inputs[0::2], *fastest)) is not None:
             balance = _fit_balance(weight, inputs, strength)
     quantized, floor = _quantize(weight, format, balance), trial.error(FLOAT)
     for activations, allowed in ladder:

@@ -15,7 +15,7 @@ class RowSample:
     def add(self, values: Tensor) -> None:
         rows = values.reshape(-1, values.shape[-1])
         lots, chosen = torch.rand(len(rows), generator=self._generator).topk(min(self._size, len(rows)))
-        rows = rows[chosen].bfloat16()
+        rows = rows[chosen].bfloat16().cpu()
         telling = rows.isfinite().all(1) & rows.any(1)
         rows, lots = torch.cat([self._rows, rows[telling]]), torch.cat([self._lots, lots[telling]])
         self._lots, kept = lots.topk(min(self._size, len(lots)))

@@ -32,6 +32,11 @@ class FloatType(enum.StrEnum):
     bfloat16 = enum.auto()
 
 
+class DeviceType(enum.StrEnum):
+    cpu = enum.auto()
+    cuda = enum.auto()
+
+
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or folder, or module:factory.")]
 ModelOrSaved = Annotated[str, typer.Argument(help="A model, or a folder that 'compress' saved.")]
 PlanOption = Annotated[str | None, typer.Option(help="int8 (the default), int4, fp8, or a JSON or YAML file.")]
@@ -39,6 +44,7 @@ Text = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="Calibration text: UTF-8, a sample to a line.")
 ]
 Dtype = Annotated[FloatType | None, typer.Option(help="The type to load a Hugging Face model in (default: float32).")]
+Device = Annotated[DeviceType, typer.Option(help="Where to compile and run.")]
 Seconds = Annotated[float, typer.Option(min=0, help="How long to time for.")]
 
 
@@ -47,14 +53,22 @@ def _console() -> Console:
 
 
 def _compile(
-    model: str, plan: str | None, text: Path | None, dtype: FloatType | None, **options: Any
+    model: str, plan: str | None, text: Path | None, dtype: FloatType | None, device: str = "cpu", **options: Any
 ) -> tuple[Subject, CompiledModule]:
     parsed = fxcompress.Plan.parse(plan or "int8")
     if _is_saved(model):
         raise ModelError(f"{model} is compressed already. This command needs the original model.")
+    target = _found(device)
     subject = find_subject(model, getattr(torch, dtype) if dtype else None, text)
+    subject.model.to(target)
     inputs: dict[str, Any] = {"example_inputs": subject.example, "calibration": subject.calibration, "progress": True}
     return subject, fxcompress.compile(subject.model, parsed, **(inputs | options))
+
+
+def _found(device: str) -> torch.device:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ModelError("--device cuda needs a GPU, and a CUDA build of torch.")
+    return torch.device(device, 0) if device == "cuda" else torch.device(device)
 
 
 def _is_saved(model: str) -> bool:
@@ -62,19 +76,22 @@ def _is_saved(model: str) -> bool:
 
 
 def _compile_or_load(
-    model: str, plan: str | None, text: Path | None, dtype: FloatType | None
+    model: str, plan: str | None, text: Path | None, dtype: FloatType | None, device: str = "cpu"
 ) -> tuple[Subject | None, CompiledModule]:
     if _is_saved(model) and not (plan or text or dtype):
-        return None, fxcompress.load(model)
-    return _compile(model, plan, text, dtype)
+        return None, fxcompress.load(model).to(_found(device))
+    return _compile(model, plan, text, dtype, device)
 
 
 def _speed(small: CompiledModule, subject: Subject | None, batch: Batch, seconds: float) -> str:
+    if small.device.type == "cuda":
+        small.use_cuda_graphs()
     modules = [small] if subject is None else [small, subject.model]
-    compressed, *original = latencies([runner(module, batch) for module in modules], seconds, _console())
+    compressed, *original = latencies([runner(module, batch, small.device) for module in modules], seconds, _console())
     ours = f"{compressed * 1e3:.2f} ms"
     times = f"{original[0] * 1e3:.2f} ms -> {ours} ({original[0] / compressed:.2f}x the speed)" if original else ours
-    return f"{times} on {torch.get_num_threads()} threads, {small.report.kernels}"
+    place = f"{torch.get_num_threads()} threads" if small.device.type == "cpu" else "the GPU as a CUDA graph"
+    return f"{times} on {place}, {small.report.kernels}"
 
 
 @app.command()
@@ -86,12 +103,13 @@ def compress(
     ] = None,
     text: Text = None,
     dtype: Dtype = None,
+    device: Device = DeviceType.cpu,
     report: Annotated[bool, typer.Option(help="Also print what was done to each layer.")] = False,
     seconds: Seconds = 2,
 ) -> None:
     """Compress a model, and print its size, speed-up and agreement with the original."""
-    subject, small = _compile(model, plan, text, dtype)
-    results = [runner(module, subject.evaluation)() for module in (subject.model, small)]
+    subject, small = _compile(model, plan, text, dtype, device)
+    results = [runner(module, subject.evaluation, small.device)() for module in (subject.model, small)]
     if output:
         fxcompress.save(small, output)
         if subject.tokenizer:
@@ -160,12 +178,13 @@ def bench(
     length: Annotated[int | None, typer.Option(min=1, help="Sequence length (default: 32).")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="Threads (default: torch's).")] = None,
     dtype: Dtype = None,
+    device: Device = DeviceType.cpu,
     seconds: Seconds = 5,
 ) -> None:
     """Time the compressed model on made-up inputs, beside the original if that is given."""
     if threads:
         torch.set_num_threads(threads)
-    subject, small = _compile_or_load(model, plan, None, dtype)
+    subject, small = _compile_or_load(model, plan, None, dtype, device)
     shape, inputs = _sized_batch(small, batch, length)
     print(f"{shape}: {_speed(small, subject, inputs, seconds)}")
 
@@ -173,5 +192,5 @@ def bench(
 def main() -> None:
     try:
         app()
-    except (fxcompress.FxcompressError, OSError) as error:
+    except (fxcompress.FxcompressError, OSError, ImportError) as error:
         sys.exit(f"error: {error}")

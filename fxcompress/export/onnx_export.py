@@ -3,25 +3,28 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from fxcompress import kernels
 from fxcompress.errors import ExportError
 from fxcompress.export.files import publish, staging
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Batch
 from fxcompress.graph.constants import free_name
+from fxcompress.graph.devices import edited_copy, map_arguments, plain_inference
 from fxcompress.graph.nodes import attributes, is_written
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import Signature
 from fxcompress.graph.tracing import copies
 from fxcompress.module import TRACING, CompiledModule
+from fxcompress.placement import placed
 from fxcompress.report import human_bytes
 
 _FLOAT_TOLERANCE = 1e-3
@@ -47,15 +50,6 @@ class Comparison:
         return f"{self.path}: {human_bytes(self.bytes)}; {agreement}"
 
 
-def _edited(module: GraphModule, edit: Callable[[Node], None], convert: Callable[[Any], Any]) -> GraphModule:
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.nodes:
-        edit(node)
-    tensors = {key: convert(tensor) for key, tensor in attributes(module).items()}
-    return GraphModule(dict(module.named_children()) | tensors, graph)
-
-
 def _widen(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().float() if value.dtype == torch.bfloat16 else value
@@ -64,13 +58,11 @@ def _widen(value: Any) -> Any:
 
 def _without_bfloat16(program: Program) -> Program:
     """ONNX Runtime has almost no bfloat16 kernels for the CPU, so such a model is exported in float32."""
-
-    def edit(node: Node) -> None:
-        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _widen)
-
     specs = tuple(dataclasses.replace(spec, dtype=_widen(spec.dtype)) for spec in program.signature.tensors)
     signature = dataclasses.replace(program.signature, tensors=specs)
-    return Program(_edited(program.module, edit, _widen), signature, program.outputs)
+    tensors = {key: _widen(tensor) for key, tensor in attributes(program.module).items()}
+    module = edited_copy(program.module, lambda node: map_arguments(node, _widen), tensors)
+    return Program(module, signature, program.outputs)
 
 
 def _with_float_activations(module: GraphModule) -> GraphModule:
@@ -78,7 +70,7 @@ def _with_float_activations(module: GraphModule) -> GraphModule:
         if node.target == kernels.quantized_linear:
             node.update_arg(4, "float")
 
-    return _edited(module, edit, lambda tensor: tensor)
+    return edited_copy(module, edit, attributes(module))
 
 
 def _checks(signature: Signature) -> Iterator[list[Tensor]]:
@@ -124,6 +116,7 @@ def _value_names(program: Program) -> tuple[list[str], list[str]]:
     return names[: len(inputs)], names[len(inputs) :]
 
 
+@plain_inference()
 def export_onnx(
     module: CompiledModule,
     path: str | os.PathLike[str],
@@ -147,13 +140,13 @@ def export_onnx(
     if path.is_dir():
         raise ExportError(f"{path} is a folder. Give the path of a file, such as {path / 'model.onnx'}.")
     call = None if example_inputs is None else module.call_parameters.bind_batch(example_inputs)
-    program = _without_bfloat16(module.program_for(call) if call else module.programs[0])
+    [program] = map(_without_bfloat16, placed([module.program_for(call) if call else module.programs[0]], CPU))
     for node in program.module.graph.find_nodes(op="get_attr"):
         if node.target in attributes(program.module) and is_written(node):
             raise ExportError(f"The model changes {node.target} as it runs, and an ONNX file keeps no state.")
     checks = [*_checks(program.signature), *([[*map(_widen, copies(call.leaves))]] if call else [])]
     inputs, outputs = _value_names(program)
-    with staging(path.parent) as stage, torch.no_grad():
+    with staging(path.parent) as stage:
         try:
             expected = [program.run_flat(copies(tensors)) for tensors in checks]
             with TRACING:

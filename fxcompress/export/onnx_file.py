@@ -16,10 +16,10 @@ from torch.fx import GraphModule
 
 from fxcompress import kernels
 from fxcompress.export.onnx_forms import OPSET, translations
-from fxcompress.export.packed import packed_uses
 from fxcompress.graph.program import Program
 from fxcompress.graph.sizes import describe
 from fxcompress.graph.tracing import export_dynamic
+from fxcompress.passes.packed import packed_uses
 
 _LARGEST_SINGLE_FILE = 2**31 - 2**26
 """Protocol buffers stop at 2 GiB."""

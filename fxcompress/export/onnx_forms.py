@@ -9,6 +9,7 @@ from onnxscript import opset21 as op
 from torch import Tensor
 
 from fxcompress import kernels
+from fxcompress.formats.packing import unpack
 from fxcompress.formats.portable import to_parts, two_to_a_byte
 from fxcompress.formats.quantized import (
     FP8,
@@ -17,7 +18,6 @@ from fxcompress.formats.quantized import (
     QuantizedWeight,
     WeightFormat,
 )
-from fxcompress.formats.tiles import unpack
 
 OPSET = 21
 """The first with 4-bit types and blocked DequantizeLinear."""

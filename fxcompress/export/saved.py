@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,14 +21,16 @@ from torch import Tensor
 from fxcompress.errors import LoadError, SaveError
 from fxcompress.export.files import publish, staging
 from fxcompress.export.graphs import NAMESPACES, SavedProgram
-from fxcompress.export.packed import packed_uses
 from fxcompress.export.values import Record
+from fxcompress.formats.packing import CPU, pack, unpack
 from fxcompress.formats.portable import from_parts, to_parts
 from fxcompress.formats.quantized import WeightFormat
-from fxcompress.formats.tiles import pack, unpack
 from fxcompress.graph.calls import Parameters
-from fxcompress.graph.nodes import attributes
+from fxcompress.graph.devices import plain_inference
+from fxcompress.graph.program import Program
 from fxcompress.module import CompiledModule
+from fxcompress.passes.packed import packed_uses
+from fxcompress.placement import packed_formats, placed, tensors_of
 from fxcompress.plan import Plan
 from fxcompress.report import Report
 
@@ -73,10 +75,9 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _stored_tensors(module: CompiledModule) -> Iterator[tuple[str, SavedTensor, dict[str, Tensor]]]:
-    graphs = [program.module for program in module.programs]
-    formats = {use.key: use.format for graph in graphs for use in packed_uses(graph.graph)}
-    for key, tensor in {key: tensor for graph in graphs for key, tensor in attributes(graph).items()}.items():
+def _stored_tensors(programs: Sequence[Program]) -> Iterator[tuple[str, SavedTensor, dict[str, Tensor]]]:
+    formats = packed_formats(programs)
+    for key, tensor in tensors_of(programs).items():
         if key in formats:
             parts = {f"{key}.{name}": part for name, part in to_parts(unpack(tensor, formats[key])).items()}
             yield key, SavedTensor(format=str(formats[key])), parts
@@ -92,18 +93,19 @@ def save(module: CompiledModule, folder: str | os.PathLike[str]) -> None:
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise SaveError(f"{folder} is a file. A module is saved as a folder.")
+    programs = placed(module.programs, CPU)
     entries: dict[str, SavedTensor] = {}
     tensors: dict[str, Tensor] = {}
-    for key, entry, parts in _stored_tensors(module):
+    for key, entry, parts in _stored_tensors(programs):
         entries[key] = entry
         tensors |= {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts.items()}
     saved = SavedModule(
         positional=list(module.call_parameters.positional),
         optional=sorted(module.call_parameters.optional),
         plan=module.plan.to_dict(),
-        report=module.report.model_copy(update={"kernels": ""}),
+        report=module.report.on(CPU),
         tensors=entries,
-        programs=[SavedProgram.of(program) for program in module.programs],
+        programs=[SavedProgram.of(program) for program in programs],
     ).model_dump(mode="json", exclude_defaults=True)
     superseded = _weights_in_use(folder)
     with staging(folder) as stage:
@@ -184,7 +186,7 @@ def load(folder: str | os.PathLike[str], *, allow_ops: Collection[str] = ()) -> 
         allow_ops: Namespaces of your own custom ops that the graphs may call. Register those ops first.
     """
     try:
-        with torch.inference_mode(False):
+        with plain_inference():
             return _load(Path(folder), {*NAMESPACES, *allow_ops})
     except ValidationError as error:
         first = error.errors()[0]

@@ -1,4 +1,4 @@
-"""The layout in memory: a quantized weight as one byte tensor, in the order that the kernels read it.
+"""The layout in CPU memory: a quantized weight as one byte tensor, in the order that the kernels read it.
 
 Rows are gathered in panels of 16. In a panel, each 64-byte line holds one 32-bit word per row, and a word holds
 4 consecutive 8-bit codes, or 8 consecutive 4-bit codes with the first 4 in the low nibbles. Scales, zeros and
@@ -52,12 +52,6 @@ def layout_of(format: WeightFormat) -> TileLayout:
     return TileLayout(panels, depth, panel_bytes, *offsets)
 
 
-def check_packed(packed: Tensor, format: WeightFormat) -> None:
-    nbytes = layout_of(format).nbytes
-    if packed.dtype != torch.uint8 or packed.shape != (nbytes,):
-        raise ValueError(f"a '{format}' weight is uint8 [{nbytes}], not {packed.dtype} {list(packed.shape)}")
-
-
 def _section(packed: Tensor, offset: int, dtype: torch.dtype, count: int) -> Tensor:
     return packed[offset : offset + count * dtype.itemsize].view(dtype)
 
@@ -69,7 +63,7 @@ def _by_row(packed: Tensor, offset: int, dtype: torch.dtype, panels: int, width:
 
 def pack(weight: QuantizedWeight) -> Tensor:
     format, layout = weight.format, layout_of(weight.format)
-    packed = torch.zeros(layout.nbytes, dtype=torch.uint8)
+    packed = weight.codes.new_zeros(layout.nbytes)
 
     def write(offset: int, rows: Tensor) -> None:
         whole, ragged = divmod(format.rows, PANEL)
@@ -90,7 +84,6 @@ def pack(weight: QuantizedWeight) -> Tensor:
 
 
 def unpack(packed: Tensor, format: WeightFormat) -> QuantizedWeight:
-    check_packed(packed, format)
     layout = layout_of(format)
 
     def read(offset: int, dtype: torch.dtype, width: int) -> Tensor:

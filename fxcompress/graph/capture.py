@@ -9,10 +9,11 @@ from torch.fx import GraphModule, Node
 from fxcompress.errors import CaptureError
 from fxcompress.graph import sizes
 from fxcompress.graph.calls import Call
+from fxcompress.graph.devices import require_dense
 from fxcompress.graph.diagnosis import model_failure, trace_failure
 from fxcompress.graph.nodes import aliases, fake, is_written
 from fxcompress.graph.signature import Signature, TensorSpec, exact_signature
-from fxcompress.graph.source import Source, require_cpu
+from fxcompress.graph.source import Source
 from fxcompress.graph.structure import Structure
 from fxcompress.graph.tracing import FlatModel, copies, trace
 
@@ -128,7 +129,7 @@ class Captured:
         outputs: list[Structure] = []
         try:
             tensors = [resized(tensor, shape) for tensor, shape in zip(self.example, shapes, strict=True)]
-            expected = FlatModel(source.model, call, outputs.append)(*copies(tensors))
+            expected = FlatModel(source, call, outputs.append)(*copies(tensors))
             results = self.module.forward(*copies(tensors))
         except Exception:  # a call of that size then gets its own capture or error
             return False
@@ -149,8 +150,8 @@ def _same_to_rounding(result: object, expected: object) -> bool:
 def capture(source: Source, call: Call) -> Iterator[Captured]:
     """A graph traced on a widened example, if the model takes one; then, if asked for more, on the call itself."""
     for name, tensor in zip(call.structure.leaf_names(), call.leaves, strict=True):
-        require_cpu(name, tensor)
-    for tensors in _widened(call.leaves):
+        require_dense(name, tensor)
+    for tensors in _widened(copies(call.leaves)):
         try:
             graph = Captured(source, call, tensors)
         except Exception:  # that axis was no batch or length; a real fault shows again below
@@ -163,8 +164,8 @@ def capture(source: Source, call: Call) -> Iterator[Captured]:
         raise
     except Exception as error:
         try:
-            FlatModel(source.model, call, lambda _: None)(*copies(call.leaves))
+            FlatModel(source, call, lambda _: None)(*copies(call.leaves))
         except Exception as own_error:
-            raise model_failure(own_error) from own_error
+            raise model_failure(own_error, source.device) from own_error
         raise trace_failure(error) from error
     yield graph

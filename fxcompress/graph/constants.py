@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.nodes import is_written, share_memory
 
 aten = torch.ops.aten
@@ -51,6 +52,8 @@ class Constants:
         self.tensors: dict[str, Tensor] = {}
         self.names: dict[str, list[str]] = {}
         """The names that the model has for each tensor."""
+        self.on_the_gpu: dict[str, Tensor] = {}
+        """The caller's own copies, lent so that calibration need not send weights there again for each batch."""
         self._borrowed: set[str] = set()
         self._foreign: set[str] = set()
         self._restorers: dict[str, Callable[[], Tensor]] = {}
@@ -79,8 +82,10 @@ class Constants:
             self._by_content[content] = self.add(tensor, name)
         return self._by_content[content]
 
-    def value(self, key: str) -> Tensor:
-        return self._restorers[key]() if key in self._restorers else self.tensors[key]
+    def value(self, key: str, device: torch.device = CPU) -> Tensor:
+        if key in self.on_the_gpu and self.on_the_gpu[key].device == device:
+            return self.on_the_gpu[key]
+        return (self._restorers[key]() if key in self._restorers else self.tensors[key]).to(device)
 
     def release(self, key: str, restore: Callable[[], Tensor]) -> None:
         """Free a tensor. The model can still be traced, with a stand-in; `restore` makes the values on demand."""

@@ -28,10 +28,11 @@ def _headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
-def model_failure(error: Exception) -> CaptureError:
+def model_failure(error: Exception, device: torch.device) -> CaptureError:
+    place = "" if device.type == "cpu" else ", also on the CPU, where it is traced"
     return CaptureError(
         f"The model itself fails on these inputs{_location(error)}\n{_headline(error)}\n"
-        "Check that the same call works on the original model."
+        f"Check that the same call works on the original model{place}."
     )
 
 

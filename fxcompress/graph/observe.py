@@ -3,39 +3,56 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.capture import Captured, resized
 from fxcompress.graph.constants import Constants
-from fxcompress.graph.nodes import is_written
+from fxcompress.graph.devices import on_device
+from fxcompress.graph.nodes import attributes, is_written
 from fxcompress.graph.tracing import copies
 
 Observers = Mapping[Node, Sequence[Callable[[Tensor], None]]]
 
 _PROBE_BATCH, _PROBE_LENGTH = 4, 64
+_INDEX_TYPES = (torch.int64, torch.int32)
 
 
-class _Observed(Interpreter):
-    def __init__(self, module: GraphModule, constants: Constants, observers: Observers) -> None:
-        super().__init__(module)
+class Observed(Interpreter):
+    """Neither the inputs nor the model's state change when it runs."""
+
+    def __init__(self, module: GraphModule, constants: Constants, observers: Observers, device: torch.device) -> None:
+        # Weights are fetched one at a time, as the run reaches them.
+        copy = module if device == CPU else on_device(module, device, attributes(module))
+        super().__init__(copy)
         self.extra_traceback = False
-        self._constants, self._observers = constants, observers
+        self._constants, self._device = constants, device
+        pairs = zip(module.graph.nodes, copy.graph.nodes, strict=True)
+        self.observers = {new: observers[old] for old, new in pairs if old in observers}
 
     def run_node(self, node: Node) -> Any:
         if node.op == "get_attr" and node.target in self._constants.tensors:
-            value = self._constants.value(node.target)
+            value = self._constants.value(node.target, self._device)
             value = value.clone() if is_written(node) else value
         else:
             value = super().run_node(node)
-        for observer in self._observers.get(node, ()):
+        for observer in self.observers.get(node, ()):
             observer(value)
         return value
 
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if self._rehearses and any(getattr(each, "dtype", None) in _INDEX_TYPES for each in tree_leaves(args)):
+            target(*tree_map_only(Tensor, lambda tensor: tensor.to(CPU, copy=True), args), **kwargs)
+        return target(*args, **kwargs)
 
-def observe(module: GraphModule, constants: Constants, tensors: Sequence[Tensor], observers: Observers) -> None:
-    """Neither the inputs nor the model's state change."""
-    _Observed(module, constants, observers).run(*copies(tensors))
+    def observe(self, tensors: Sequence[Tensor], may_fail: bool = False) -> None:
+        """On a GPU, an index out of range cannot be recovered from. With `may_fail`, the CPU tries each one first."""
+        self._rehearses = may_fail and self._device != CPU
+        if self.observers:
+            self.run(*copies(tensors, self._device))
 
 
 def probes(graph: Captured) -> Iterator[list[Tensor]]:

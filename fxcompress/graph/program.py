@@ -1,15 +1,20 @@
 """A graph, with what it takes to call it like the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Call
 from fxcompress.graph.nodes import is_written
 from fxcompress.graph.signature import Signature
 from fxcompress.graph.structure import Structure, rebuild, set_contents
+
+Runner = Callable[["Program", Sequence[Tensor]], Any]
+"""Another way than `module.forward` to get a program's flat results."""
 
 
 class Program:
@@ -19,24 +24,27 @@ class Program:
     changed, by its position among the call's containers.
     """
 
-    def __init__(self, module: GraphModule, signature: Signature, outputs: Structure) -> None:
-        self.module, self.signature, self.outputs = module, signature, outputs
-        self._written = [is_written(node) for node in module.graph.find_nodes(op="placeholder")]
+    def __init__(
+        self, module: GraphModule, signature: Signature, outputs: Structure, device: torch.device = CPU
+    ) -> None:
+        self.module, self.signature, self.outputs, self.device = module, signature, outputs, device
+        self.written = [is_written(node) for node in module.graph.find_nodes(op="placeholder")]
 
     def accepts(self, call: Call) -> bool:
         return self.signature.accepts(call.structure, call.leaves)
 
-    def run_flat(self, tensors: Sequence[Tensor]) -> Any:
+    def run_flat(self, tensors: Sequence[Tensor], runner: Runner | None = None) -> Any:
         # The graph was traced on contiguous inputs, so it lacks the copies that others would need.
-        inputs = [tensor.contiguous() for tensor in tensors]
-        results = self.module.forward(*inputs)
-        for given, used, written in zip(tensors, inputs, self._written, strict=True):
+        inputs = [tensor.to(self.device).contiguous() for tensor in tensors]
+        results = runner(self, inputs) if runner else self.module.forward(*inputs)
+        for given, used, written in zip(tensors, inputs, self.written, strict=True):
             if written and used is not given:
                 given.copy_(used)
         return results
 
-    def __call__(self, call: Call) -> Any:
-        result, changed = rebuild(self.outputs, iter(self.run_flat(call.leaves)), call.containers)
+    def __call__(self, call: Call, runner: Runner | None = None) -> Any:
+        results = self.run_flat(call.leaves, runner)
+        result, changed = rebuild(self.outputs, iter(results), call.containers, self.device)
         for position, new in changed.items():
             set_contents(call.containers[position], new)
         return result

@@ -1,4 +1,4 @@
-"""A private copy of the user's model, which can be traced again after its large weights are freed."""
+"""A private copy of the user's model on the CPU, which can be traced again after its large weights are freed."""
 
 import copy
 import itertools
@@ -9,14 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fxcompress.errors import CaptureError
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Parameters
 from fxcompress.graph.constants import Constants
-
-
-def require_cpu(name: str, tensor: Tensor) -> None:
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
-        found = f"is on {tensor.device}" if not tensor.is_cpu else "is sparse or nested"
-        raise CaptureError(f"'{name}' {found}. The kernels take dense tensors on the CPU: convert it first.")
+from fxcompress.graph.devices import require_dense
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -35,6 +31,8 @@ class Source:
         self.constants = Constants()
         self.keys: dict[str, str] = {}
         """The constant behind each tensor name of the model."""
+        self.device = CPU
+        """Where the user's model is."""
         replacements = self._share_tensors(model)
         self.original_bytes = self.constants.nbytes
         try:
@@ -52,16 +50,23 @@ class Source:
         for name, tensor in _named_tensors(model):
             if nn.parameter.is_lazy(tensor):
                 raise CaptureError(f"'{name}' is not initialized. Run the model once before compiling it.")
-            require_cpu(name, tensor)
+            require_dense(name, tensor)
+            if tensor.is_cuda:
+                if self.device not in (CPU, tensor.device):
+                    raise CaptureError(f"The model is on {self.device} and on {tensor.device}. Move it to one device.")
+                self.device = tensor.device
             memory = tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride(), type(tensor)
             if memory in by_memory:
                 self.constants.names[by_memory[memory]].append(name)
             else:
                 # A forward pass may write to buffers, so only parameters are shared.
-                shared = isinstance(tensor, nn.Parameter)
-                own = tensor.detach().clone() if tensor.is_inference() or not shared else tensor.detach()
-                own = nn.Parameter(own, requires_grad=False) if shared else own
+                is_parameter = isinstance(tensor, nn.Parameter)
+                shared = is_parameter and tensor.is_cpu and not tensor.is_inference()
+                own = tensor.detach().to(CPU, copy=not shared)
+                own = nn.Parameter(own, requires_grad=False) if is_parameter else own
                 by_memory[memory] = self.constants.add(own, name, borrowed=shared)
+                if tensor.is_cuda:
+                    self.constants.on_the_gpu[by_memory[memory]] = tensor.detach()
             self.keys[name] = by_memory[memory]
             replacements[id(tensor)] = self.constants.tensors[by_memory[memory]]
         return replacements

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from fxcompress.errors import CaptureError
+from fxcompress.formats.packing import CPU
 
 DEEPEST = 32
 
@@ -27,7 +28,7 @@ class Structure(NamedTuple):
     kind: Kind
     type: Any = None
     value: Any = None
-    """A literal, or the position of an argument among the call's containers."""
+    """A literal, or the position of an argument among the call's containers. Any device is kept as the CPU."""
     keys: tuple[Any, ...] = ()
     children: tuple["Structure", ...] = ()
 
@@ -90,7 +91,7 @@ class Flattened:
             return _LEAF
         kind = type(value)
         if isinstance(value, _LITERALS):
-            return Structure("literal", kind, value)
+            return Structure("literal", kind, CPU if kind is torch.device else value)
         if id(value) in self._arguments:
             return Structure("argument", value=self._arguments[id(value)])
         if depth > DEEPEST:
@@ -106,15 +107,17 @@ class Flattened:
         return Structure("mapping" if isinstance(value, Mapping) else "object", kind, None, tuple(items), children)
 
 
-def rebuild(structure: Structure, leaves: Iterator[Any], arguments: Sequence[Any] = ()) -> Any:
+def rebuild(
+    structure: Structure, leaves: Iterator[Any], arguments: Sequence[Any] = (), device: torch.device = CPU
+) -> Any:
     kind, cls, value, keys, children = structure
     if kind == "leaf":
         return next(leaves)
     if kind == "literal":
-        return value
+        return device if cls is torch.device else value
     if kind == "argument":
         return arguments[value]
-    items = [rebuild(child, leaves, arguments) for child in children]
+    items = [rebuild(child, leaves, arguments, device) for child in children]
     if kind == "sequence":
         return cls(items)
     if kind == "namedtuple":

@@ -13,8 +13,10 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Call
 from fxcompress.graph.constants import free_name
+from fxcompress.graph.devices import StayOnTheCpu
 from fxcompress.graph.nodes import subgraphs
 from fxcompress.graph.source import Source
 from fxcompress.graph.structure import Flattened, Structure, contents, rebuild
@@ -25,9 +27,10 @@ _PREFIX = "model."
 class FlatModel(nn.Module):
     """The model as a function from flat tensors to flat tensors, for one way of calling it."""
 
-    def __init__(self, model: nn.Module, call: Call, record: Callable[[Structure], None]) -> None:
+    def __init__(self, source: Source, call: Call, record: Callable[[Structure], None]) -> None:
         super().__init__()
-        self.model = model
+        self.model = source.model
+        self._mode = contextlib.nullcontext if source.device == CPU else StayOnTheCpu
         self._structure, self._positional = call.structure, call.positional
         self._record = record  # a callback, because export undoes changes to attributes
 
@@ -36,7 +39,8 @@ class FlatModel(nn.Module):
         containers = Flattened(named).containers
         before = [Flattened(contents(container), containers) for container in containers]
         kwargs = {name: value for name, value in named.items() if name not in self._positional}
-        result = self.model(*map(named.get, self._positional), **kwargs)
+        with self._mode():
+            result = self.model(*map(named.get, self._positional), **kwargs)
         changed = {}
         for position, (container, old) in enumerate(zip(containers, before, strict=True)):
             new = Flattened(contents(container), containers)
@@ -47,9 +51,9 @@ class FlatModel(nn.Module):
         return tuple(flat.leaves)
 
 
-def copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def copies(tensors: Sequence[Tensor], device: torch.device = CPU) -> tuple[Tensor, ...]:
     """Inputs that a model may write to, and that export cannot mistake for one another."""
-    return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    return tuple(tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors)
 
 
 def size_oblivious() -> Any:
@@ -73,7 +77,7 @@ def add_input(graph: Graph, name: str) -> Node:
 
 def trace(source: Source, call: Call, tensors: Sequence[Tensor]) -> tuple[GraphModule, Structure]:
     outputs: list[Structure] = []
-    flat = FlatModel(source.model, call, outputs.append)
+    flat = FlatModel(source, call, outputs.append)
     exported = export_dynamic(flat, tensors)
     return _Unlifter(source, exported, call).module, outputs[-1]
 

@@ -27,6 +27,12 @@ def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat) -> None:
         raise ValueError(f"the bias must be {dtype} [{format.rows}], not {bias.dtype} {list(bias.shape)}")
 
 
+def check_same_device(weight: Tensor, *others: Tensor | None) -> None:
+    for other in others:
+        if other is not None and other.device != weight.device:
+            raise ValueError(f"the weight is on {weight.device}, but another argument is on {other.device}")
+
+
 def check_embedding(indices: Tensor, dtype: torch.dtype) -> None:
     _check_float(dtype)
     if indices.dtype not in (torch.int64, torch.int32):

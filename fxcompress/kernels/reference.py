@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxcompress.formats.packing import unpack
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat, narrow
-from fxcompress.formats.tiles import unpack
 
 
 def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str, activations: str) -> Tensor:

@@ -5,7 +5,7 @@ What happens to a weight is decided once. The rules then apply that decision to 
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,8 @@ from fxcompress import kernels
 from fxcompress.algorithms.precision import quantize_as_told, quantize_by_trial
 from fxcompress.algorithms.samples import RowSample
 from fxcompress.errors import PlanError
+from fxcompress.formats.packing import pack, packed_bytes, unpack
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.formats.tiles import layout_of, pack, unpack
 from fxcompress.graph.constants import Constant, Constants, View, as_constant, is_static_view
 from fxcompress.graph.nodes import arguments, fake, is_written, op_name
 from fxcompress.graph.observe import Observers
@@ -45,7 +45,7 @@ class _Candidate:
 
 @dataclass(frozen=True)
 class _Packed:
-    tensor: Tensor
+    key: str
     format: WeightFormat
     activations: ActivationFormat
     error: float
@@ -61,10 +61,10 @@ def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
             yield user, node
 
 
-def _restore(parts: dict[View, _Packed], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _restore(constants: Constants, parts: dict[View, _Packed], shape: torch.Size, dtype: torch.dtype) -> Tensor:
     whole = torch.empty(shape, dtype=dtype)
     for view, packed in parts.items():
-        view.of(whole).copy_(unpack(packed.tensor, packed.format).dequantize())
+        view.of(whole).copy_(unpack(constants.tensors[packed.key], packed.format).dequantize())
     return whole
 
 
@@ -146,42 +146,44 @@ class Quantizer:
     def undecided(self) -> list[View]:
         return list(self._candidates)
 
-    def decide(self, view: View) -> None:
+    def decide(self, view: View, device: torch.device) -> None:
+        """The work is done on `device`, and for its kernels."""
         candidate = self._candidates.pop(view)
-        step, weight = candidate.step, view.of(self._constants.value(view.key).detach())
+        step, weight = candidate.step, view.of(self._constants.value(view.key, device).detach())
         format = step.format_for(*weight.shape)
-        if layout_of(format).nbytes >= weight.nbytes:
+        if packed_bytes(format, device) >= weight.nbytes:
             self._reasons[view.key] = "it would be no smaller when packed"
         elif not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
             self._reasons[view.key] = "it holds NaN or infinity"
         else:
-            uses = candidate.inputs.rows() if candidate.inputs else None, "embedding" in candidate.ops
+            inputs = candidate.inputs.rows() if candidate.inputs else None
+            uses = None if inputs is None else inputs.to(device), "embedding" in candidate.ops
             if step.activations == "auto":
                 choice = quantize_by_trial(weight, format, step.tolerance, *uses)
             else:
                 choice = quantize_as_told(weight, format, ActivationFormat.parse(step.activations), *uses)
-            tensor = pack(choice.weight)
-            self._constants.add(tensor, f"{self._constants.names[view.key][0]}.packed")
-            packed = _Packed(tensor, choice.weight.format, choice.activations, choice.error, candidate.ops)
+            key = self._constants.add(pack(choice.weight), f"{self._constants.names[view.key][0]}.packed")
+            packed = _Packed(key, choice.weight.format, choice.activations, choice.error, candidate.ops)
             self._packed[view.key][view] = packed
 
     def rules(self) -> list[Rule]:
         def lookup(weight: Constant) -> _Packed | None:
             return self._packed.get(weight.view.key, {}).get(weight.view)
 
-        packed_weight = constant("weight").where(lookup)
+        tensors, packed_weight = self._constants.tensors, constant("weight").where(lookup)
 
         @rule(call(aten.linear, var("x"), packed_weight, var("bias")))
         def quantize_linear(x: Node, weight: Constant, bias: Any) -> OpCall | Skip:
             packed = self._packed[weight.view.key][weight.view]
             if bias is not None and fake(bias).shape != weight.shape[:1]:
                 return Skip("its bias is not one value for each output")
-            return call(kernels.quantized_linear, x, packed.tensor, bias, str(packed.format), str(packed.activations))
+            formats = str(packed.format), str(packed.activations)
+            return call(kernels.quantized_linear, x, tensors[packed.key], bias, *formats)
 
         @rule(call(aten.embedding, packed_weight, var("indices"), ...))
         def quantize_embedding(weight: Constant, indices: Node) -> OpCall:
             packed = self._packed[weight.view.key][weight.view]
-            return call(kernels.quantized_embedding, indices, packed.tensor, str(packed.format), weight.dtype)
+            return call(kernels.quantized_embedding, indices, tensors[packed.key], str(packed.format), weight.dtype)
 
         return [quantize_linear, quantize_embedding]
 
@@ -193,7 +195,13 @@ class Quantizer:
             for view in parts:
                 view.of(covered).fill_(True)
             if covered.all():
-                self._constants.release(key, functools.partial(_restore, dict(parts), tensor.shape, tensor.dtype))
+                restore = functools.partial(_restore, self._constants, dict(parts), tensor.shape, tensor.dtype)
+                self._constants.release(key, restore)
+
+    def adopt(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take the packed weights that were moved to another device, so that the old ones are freed."""
+        keys = {packed.key for parts in self._packed.values() for packed in parts.values()}
+        self._constants.tensors |= {key: tensors[key] for key in keys & tensors.keys()}
 
     def layers(self) -> Iterator[Layer]:
         for key, tensor in self._constants.tensors.items():
@@ -204,7 +212,7 @@ class Quantizer:
                     names=names if len(parts) == 1 else tuple(f"{name}[{number}]" for name in names),
                     shape=view.shape,
                     original_bytes=packed.format.rows * packed.format.columns * tensor.itemsize,
-                    bytes=packed.tensor.nbytes,
+                    bytes=self._constants.tensors[packed.key].nbytes,
                     ops=tuple(f"quantized_{op}" for op in sorted(packed.ops)),
                     format=packed.format.scheme,
                     activations=str(packed.activations) if "linear" in packed.ops else None,

@@ -7,8 +7,9 @@ import struct
 import torch
 from torch import Tensor
 
+from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import GROUP_MULTIPLE, WeightFormat, ceil_div
-from fxcompress.formats.tiles import LINE, check_packed
+from fxcompress.formats.tiles import LINE
 from fxcompress.kernels.checks import check_embedding
 from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.jit import Kernel
@@ -62,7 +63,7 @@ def _launch(format_text: str, dtype: torch.dtype) -> tuple[Kernel, WeightFormat,
 def quantized_embedding(indices: Tensor, weight: Tensor, format: str, dtype: torch.dtype) -> Tensor:
     check_embedding(indices, dtype)
     kernel, parsed, sizes = _launch(format, dtype)
-    check_packed(weight, parsed)
+    check_packed(weight, parsed, weight.device)
     indices, weight = indices.long().contiguous(), weight.contiguous()
     out = weight.new_empty((*indices.shape, parsed.columns), dtype=dtype)
     stray, tokens = ctypes.c_int64(), indices.numel()

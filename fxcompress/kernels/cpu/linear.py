@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import LARGEST_GROUP, ActivationFormat, WeightFormat, ceil_div, round_up
-from fxcompress.formats.tiles import LINE, check_packed, layout_of
+from fxcompress.formats.tiles import LINE, layout_of
 from fxcompress.kernels.checks import check_bias, check_linear
 from fxcompress.kernels.cpu.activations import InputCoding
 from fxcompress.kernels.cpu.jit import Kernel, scratch
@@ -102,7 +103,7 @@ def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str
     launch = _launch(x.shape, dtype, format, activations, torch.get_num_threads())
     kernel, tasks, sizes, scratch_bytes, parsed, weight_shape, bias_shape, out_shape = launch
     if weight.shape != weight_shape or weight.dtype is not torch.uint8:
-        check_packed(weight, parsed)
+        check_packed(weight, parsed, x.device)
     bias_address = 0
     if bias is not None:
         if bias.shape != bias_shape or bias.dtype is not dtype:

@@ -1,0 +1,126 @@
+"""The layout in GPU memory: a quantized weight as one int32 tensor, in the order that tensor cores read it.
+
+Codes are stored row by row. 8-bit integers are signed, so that they can enter a tensor core as they are. 4-bit codes
+take 4 words for each 32 columns: column 8 * step + 2 * word + half is in nibble `step` of that word's low or high 16
+bits. One shift and mask then gives a pair of neighbours, and a word is just what one thread of a matrix instruction
+holds.
+
+Then come the shift of each step; a grid word for each [group, row], with a bfloat16 scale above the zero; a float32
+factor for each row, which completes its scales; and the balance. Any bytes of the right length are safe to hand to a
+kernel.
+"""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxcompress.formats.quantized import GROUP_MULTIPLE, Balance, QuantizedWeight, WeightFormat, round_up
+
+CHUNK = 32
+_STEPS = 4
+_VECTOR = 4
+"""Words in the widest load. The tensor is [vectors, 4], so that it is never taken for another layout."""
+
+_LARGEST_SCALE_EXPONENT = 7
+"""Grid scales stay below 2 ** 7. A code times its scale is then finite in float16, with the most room below."""
+
+
+class FragmentLayout(NamedTuple):
+    """Sizes, and the offset of each section in words. The codes start at 0."""
+
+    rows: int
+    columns: int
+    bits: int
+    fp8: bool
+    symmetric: bool
+    balanced: bool
+    groups: int
+    group: int
+    input_columns: int
+    """Columns, padded so that each token's inputs start on a 16-byte boundary."""
+    row_words: int
+    shifts: int
+    grid: int
+    factors: int
+    centre: int
+    gain: int
+    shift: int
+    words: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.words // _VECTOR, _VECTOR
+
+
+@functools.lru_cache(maxsize=4096)
+def layout_of(format: WeightFormat) -> FragmentLayout:
+    rows, columns = format.rows, format.columns
+    row_words = round_up(columns, CHUNK) * format.bits // 32
+    sizes = [rows * row_words, _STEPS, rows * format.groups, rows]
+    sizes += [count * format.balanced for count in (columns, columns, rows)]
+    offsets = itertools.accumulate(round_up(size, _VECTOR) for size in sizes)
+    coding = format.bits, format.fp8, format.symmetric, format.balanced, format.groups, format.group_width
+    return FragmentLayout(rows, columns, *coding, round_up(columns, GROUP_MULTIPLE), row_words, *offsets)
+
+
+def _sign_flip(format: WeightFormat) -> int:
+    return 0x80 if format.bits == 8 and not format.fp8 else 0
+
+
+def _sections(packed: Tensor, layout: FragmentLayout) -> tuple[Tensor, Tensor, Tensor, Balance]:
+    """Views of the codes as bytes, the grid as [rows, groups, 2] of int16, the factors and the balance."""
+    words, rows = packed.flatten(), layout.rows
+
+    def floats(offset: int, count: int) -> Tensor:
+        return words[offset : offset + count].view(torch.float32)
+
+    codes = words[: rows * layout.row_words].view(torch.uint8).view(rows, -1)
+    grid = words[layout.grid : layout.grid + rows * layout.groups].view(torch.int16).view(-1, rows, 2).transpose(0, 1)
+    places = (layout.centre, layout.columns), (layout.gain, layout.columns), (layout.shift, rows)
+    balance = Balance(*(floats(offset, count * layout.balanced) for offset, count in places))
+    return codes, grid, floats(layout.factors, rows), balance
+
+
+def _row_factors(scales: Tensor) -> Tensor:
+    """A lone scale is applied after the sum. Group scales give up only a power of two, so they stay exact."""
+    factors = scales.abs().amax(1)
+    if scales.shape[1] > 1:
+        factors = (factors.view(torch.int32) & 0x7F800000).view(torch.float32) * 2.0 ** (1 - _LARGEST_SCALE_EXPONENT)
+        return factors.clamp(min=torch.finfo(torch.float32).tiny)
+    return scales[:, 0]
+
+
+def pack(weight: QuantizedWeight) -> Tensor:
+    format, layout = weight.format, layout_of(weight.format)
+    packed = weight.codes.new_zeros(layout.shape, dtype=torch.int32)
+    stored, grid, factors, balance = _sections(packed, layout)
+    codes = F.pad(weight.codes ^ _sign_flip(format), (0, -format.columns % CHUNK))
+    if format.bits == 4:
+        steps = codes.reshape(-1, _STEPS, 8).transpose(1, 2)
+        codes = steps[..., 0::2] | (steps[..., 1::2] << 4)
+    stored.view(codes.shape).copy_(codes)
+    packed.flatten()[layout.shifts : layout.grid] = 4 * torch.arange(_STEPS, device=packed.device)
+    factors.copy_(_row_factors(weight.scales.float()))
+    grid[..., 0] = weight.all_zeros()
+    grid[..., 1] = (weight.scales / factors[:, None]).nan_to_num(1).bfloat16().view(torch.int16)
+    for section, vector in zip(balance, weight.balance or (), strict=False):
+        section.copy_(vector)
+    return packed
+
+
+def unpack(packed: Tensor, format: WeightFormat) -> QuantizedWeight:
+    codes, grid, factors, balance = _sections(packed, layout_of(format))
+    if format.bits == 4:
+        steps = torch.stack([codes & 0xF, codes >> 4], dim=2).view(-1, 8, _STEPS)
+        codes = steps.transpose(1, 2).reshape(format.rows, -1)
+    return QuantizedWeight(
+        format,
+        codes[:, : format.columns] ^ _sign_flip(format),
+        (grid[..., 1].contiguous().view(torch.bfloat16) * factors[:, None]).bfloat16(),
+        None if format.symmetric else grid[..., 0].contiguous().to(torch.uint8),
+        balance if format.balanced else None,
+    )

@@ -1,0 +1,129 @@
+"""The first stage of a linear op: balance and round its inputs, into a type that tensor cores take."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fxcompress.formats import quantized
+from fxcompress.formats.fragments import FragmentLayout
+from fxcompress.formats.quantized import ActivationFormat, ceil_div
+from fxcompress.kernels.cuda.weights import load_floats
+
+_SMALLEST_PEAK = tl.constexpr(quantized.SMALLEST_PEAK)
+_TILE = 8192
+"""Inputs that a program holds at once."""
+
+
+class Staged(NamedTuple):
+    """Inputs are `values` times a scale for each token."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    sums: Tensor | None = None
+    """Of each token's codes, where int8 inputs meet asymmetric weights."""
+
+
+class _Rounding(NamedTuple):
+    quantized: bool
+    fp8: bool
+    limit: float
+    group: int
+    groups: int
+    tile_groups: int
+    tile_columns: int
+
+
+@triton.jit
+def _load(
+    x: tl.tensor, weight: tl.tensor, first: tl.tensor, start: tl.tensor, layout: tl.constexpr, rounding: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Balanced inputs from column `start` of each group from `first` on, with their columns and which are stored."""
+    within = start + tl.arange(0, rounding.tile_columns)[None, :]
+    columns = (first + tl.arange(0, rounding.tile_groups))[:, None] * rounding.group + within
+    inside = (within < rounding.group) & (columns < layout.columns)
+    values = tl.load(x + columns, mask=inside, other=0.0).to(tl.float32)
+    if layout.balanced:
+        values -= load_floats(weight, layout.centre, columns, inside)
+        values *= load_floats(weight, layout.gain, columns, inside)
+    return values, columns, (within < rounding.group) & (columns < layout.input_columns)
+
+
+@triton.jit
+def _peaks(
+    x: tl.tensor, weight: tl.tensor, first: tl.tensor, layout: tl.constexpr, rounding: tl.constexpr
+) -> tl.tensor:
+    """The bits of each group's largest magnitude. As an integer NaN is the largest, so it cannot get lost."""
+    peaks = tl.full((tl.constexpr(rounding.tile_groups), 1), _SMALLEST_PEAK, tl.float32).to(tl.int32, bitcast=True)
+    for start in range(0, rounding.group, rounding.tile_columns):
+        values, _, _ = _load(x, weight, first, start, layout, rounding)
+        peaks = tl.maximum(peaks, tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True))
+    return peaks
+
+
+@triton.jit
+def _rounded(values: tl.tensor, fp8: tl.constexpr) -> tl.tensor:
+    """Adding a number next to which floats are spaced as the codes are does the rounding."""
+    if fp8:
+        exponent = tl.maximum(values.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
+        rounder = (exponent + (20 << 23) + (1 << 22)).to(tl.float32, bitcast=True)
+    else:
+        rounder = 1.5 * 2**23
+    return values + rounder - rounder
+
+
+@triton.jit
+def _stage_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    staged: tl.tensor,
+    scales: tl.tensor,
+    sums: tl.tensor,
+    layout: tl.constexpr,
+    rounding: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    x += token * layout.columns
+    staged += token * layout.input_columns
+    bits = tl.zeros((), tl.int32)
+    for first in range(0, rounding.groups, rounding.tile_groups):
+        bits = tl.maximum(bits, tl.max(_peaks(x, weight, first, layout, rounding)))
+    token_peak, limit = bits.to(tl.float32, bitcast=True), tl.full((), rounding.limit, tl.float32)
+    nan_if_infinite = token_peak - token_peak
+    tl.store(scales + token, tl.div_rn(token_peak, limit) + nan_if_infinite)
+
+    total = tl.zeros((), tl.int32)
+    for first in range(0, rounding.groups, rounding.tile_groups):
+        if rounding.groups == 1:
+            peaks = token_peak
+        else:
+            peaks = _peaks(x, weight, first, layout, rounding).to(tl.float32, bitcast=True)
+        for start in range(0, rounding.group, rounding.tile_columns):
+            values, columns, inside = _load(x, weight, first, start, layout, rounding)
+            values *= tl.div_rn(limit, peaks)
+            if rounding.quantized:
+                values = _rounded(values, rounding.fp8)
+            if rounding.groups > 1:
+                values *= tl.div_rn(peaks, token_peak)
+            tl.store(staged + columns, values.to(staged.dtype.element_ty), mask=inside)
+            if sums is not None:
+                total += tl.sum(values.to(tl.int32))
+    if sums is not None:
+        tl.store(sums + token, total)
+
+
+def stage(x: Tensor, weight: Tensor, layout: FragmentLayout, format: ActivationFormat, dtype: torch.dtype) -> Staged:
+    """`x` is a contiguous matrix. Float inputs are scaled like codes, so that float16 holds them at any size."""
+    tokens, depth = len(x), layout.input_columns
+    group = min(format.group or depth, depth)
+    groups, tile_columns = ceil_div(depth, group), min(triton.next_power_of_2(group), _TILE)
+    tile_groups = min(triton.next_power_of_2(groups), _TILE // tile_columns)
+    rounding = _Rounding(format.quantized, format.fp8, float(format.limit), group, groups, tile_groups, tile_columns)
+    sums = x.new_empty(tokens, dtype=torch.int32) if dtype == torch.int8 and not layout.symmetric else None
+    staged = Staged(x.new_empty((tokens, depth), dtype=dtype), x.new_empty(tokens, dtype=torch.float32), sums)
+    warps = max(1, tile_groups * tile_columns // 512)
+    # A fused multiply-add would round some inputs otherwise than the reference does.
+    _stage_kernel[(tokens,)](x, weight, *staged, layout, rounding, num_warps=warps, enable_fp_fusion=False)
+    return staged

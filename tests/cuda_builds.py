@@ -1,0 +1,91 @@
+"""Build the kernels of every default configuration for one GPU, and print what is in them as JSON.
+
+This needs no GPU. It runs as a script because Triton cannot compile in a process in which it interprets.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from simulated_gpu import properties
+from triton.backends.compiler import GPUTarget
+
+from fxcompress.formats.fragments import layout_of
+from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+from fxcompress.kernels.cuda import embedding, routes, tilings
+
+CASES = [
+    ("8192x8192 int4/128", "float", torch.bfloat16),
+    ("1030x2090 int4/32 asymmetric balanced", "int8/32", torch.float32),
+    ("8192x8192 int8", "float", torch.float16),
+    ("8192x8192 int8", "int8", torch.bfloat16),
+    ("4096x4096 fp8", "fp8", torch.bfloat16),
+]
+MORE_CASES = [
+    ("8192x8192 int4/32 asymmetric", "float", torch.float16),
+    ("50257x3080 int8 asymmetric balanced", "int8", torch.float32),
+    ("8192x8192 int8/48 asymmetric", "float", torch.bfloat16),
+    ("8192x8192 fp8/64", "float", torch.bfloat16),
+]
+
+
+def longest_loop(listing):
+    lines = listing.splitlines()
+    labels = {line.strip(":"): number for number, line in enumerate(lines) if line.startswith(".L_")}
+    jumps = [(re.search(r"BRA.*\((\.L_\w+)\)", line), number) for number, line in enumerate(lines)]
+    return "\n".join(max((lines[labels[jump[1]] : end] for jump, end in jumps if jump), key=len, default=[]))
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        listing = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
+        )
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "spills": len(re.findall(r"\s(LDL|STL)\b", listing)),
+        "loop": Counter(re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", longest_loop(listing))),
+    }
+
+
+def builds(capability, cases):
+    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    with mock.patch("torch.cuda.get_device_properties", return_value=properties(capability)):
+        gpu = tilings.gpu_of(torch.device("cuda"))
+    built, launch = {}, triton.JITFunction.run
+
+    def build_only(function, *args, **options):
+        kernel = launch(function, *args, **options | {"warmup": True})
+        if kernel.hash not in built:
+            built[kernel.hash] = describe(kernel) | labels
+
+    with mock.patch.object(triton.JITFunction, "run", build_only), torch.device("meta"):
+        for text, activations, dtype in cases:
+            format = WeightFormat.parse(text)
+            weight, bias = (
+                torch.empty(layout_of(format).shape, dtype=torch.int32),
+                torch.empty(format.rows, dtype=dtype),
+            )
+            for tokens in sorted(set(map(tilings.token_class, range(1, 10_000)))):
+                problem = tilings.Problem(gpu, format, ActivationFormat.parse(activations), dtype, tokens)
+                tiling = tilings.candidates(problem)[0]
+                labels = {"case": f"{text}, {activations}, {tokens}", "type": str(problem.staged_type or dtype)}
+                routes.run_linear(problem, tiling, torch.empty(tokens, format.columns, dtype=dtype), weight, bias)
+            embedding.float_rows(weight, layout_of(format), dtype, torch.empty(5, dtype=torch.long))
+    return list(built.values())
+
+
+if __name__ == "__main__":
+    print(json.dumps(builds(tuple(map(int, sys.argv[1].split("."))), CASES + MORE_CASES * (len(sys.argv) > 2))))

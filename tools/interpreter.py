@@ -1,0 +1,124 @@
+"""Make Triton's interpreter compute what a GPU would, and check each address.
+
+On its own it has no bfloat16 arithmetic and no inline PTX, and rounds casts to fp8 otherwise than the hardware does.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+_KEPT_AS_BITS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+
+
+def _widened(handle: Any) -> Any:
+    if handle.dtype.scalar.name not in _KEPT_AS_BITS:
+        return handle
+    values = torch.from_numpy(np.array(handle.data)).view(_KEPT_AS_BITS[handle.dtype.scalar.name][0])
+    return TensorHandle(values.float().numpy(), tl.float32)
+
+
+def _cast(builder: Any, source: Any, wanted: Any, *_: Any, original: Any = InterpreterBuilder.cast_impl) -> Any:
+    if wanted.scalar.name not in _KEPT_AS_BITS:
+        return original(builder, _widened(source), wanted)
+    dtype, bits = _KEPT_AS_BITS[wanted.scalar.name]
+    return TensorHandle(torch.from_numpy(np.array(_widened(source).data)).to(dtype).view(bits).numpy(), wanted.scalar)
+
+
+def _dot(builder: Any, a: Any, b: Any, total: Any, *_: Any) -> Any:
+    left, right = (_widened(each).data.astype(total.data.dtype) for each in (a, b))
+    return TensorHandle(left @ right + total.data, total.dtype.scalar)
+
+
+def _lop3(a: Tensor, b: Tensor, c: Tensor, table: int) -> Tensor:
+    terms = [(a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in range(8)]
+    return sum((term for row, term in enumerate(terms) if table >> row & 1), torch.zeros_like(a))
+
+
+def _prmt(low: Tensor, high: Tensor, order: Tensor) -> Tensor:
+    digits = torch.stack([order >> shift & 0xF for shift in (0, 4, 8, 12)], dim=-1).long()
+    return torch.cat([low, high], dim=-1).view(torch.uint8).gather(-1, digits[:, 0]).view(torch.int32)
+
+
+def _on_pairs(opcode: str, *operands: Tensor) -> Tensor:
+    dtype = torch.bfloat16 if "bf16" in opcode else torch.float16
+    if opcode.startswith("cvt"):
+        return torch.cat(operands[::-1], dim=-1).to(dtype).view(torch.int32)
+    a, b, c = (operand.view(dtype).double() for operand in operands)
+    return (a * b + c).to(dtype).view(torch.int32)
+
+
+def _inline_ptx(builder: Any, text: str, constraints: str, handles: Sequence[Any], *_: Any) -> Any:
+    opcode, _, *names = re.split(r"[ ,;]+", text.rstrip(";"))
+    registers = [torch.from_numpy(np.array(handle.data)).reshape(-1, 1) for handle in handles]
+    operands: list[Any] = [registers[int(name[1:]) - 1] if name[0] == "$" else int(name, 0) for name in names]
+    if re.fullmatch(r"fma\.rn\.b?f16x2|cvt\.rn\.b?f16x2\.f32", opcode):
+        result = _on_pairs(opcode, *operands)
+    else:
+        functions: dict[str, Callable[..., Tensor]] = {"lop3.b32": _lop3, "prmt.b32": _prmt}
+        result = functions[opcode](*operands)
+    return SimpleNamespace(get_result=lambda _: TensorHandle(result.numpy().reshape(handles[0].data.shape), tl.int32))
+
+
+def _patch_tensor(tensor: type, scope: Any, original: Any = interpreter._patch_lang_tensor) -> None:
+    """Triton 3.6 calls int() on an array, which NumPy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+@contextlib.contextmanager
+def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callable[..., None]) -> Iterator[None]:
+    """`on_the_host` gives the memory behind a kernel's argument. `launch` is handed a function that runs the kernel."""
+    spans: list[tuple[int, int]] = []
+    run, load, store = (
+        InterpretedFunction.run,
+        InterpreterBuilder.create_masked_load,
+        InterpreterBuilder.create_masked_store,
+    )
+
+    def check(pointers: Any, mask: Any) -> None:
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        inside = any(
+            start <= addresses.min() and addresses.max() + size <= end for start, end in spans if addresses.size
+        )
+        if addresses.size and (not inside or (addresses % size).any()):
+            raise MemoryError("a kernel used an address that is outside its arguments, or not aligned")
+
+    def checked_load(builder: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
+        check(pointers, mask)
+        return load(builder, pointers, mask, *rest)
+
+    def checked_store(builder: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        check(pointers, mask)
+        return store(builder, pointers, values, mask, *rest)
+
+    def checked_run(kernel: Any, *args: Any, **options: Any) -> None:
+        arguments = [on_the_host(each) if isinstance(each, Tensor) else each for each in args]
+
+        def start() -> None:
+            spans[:] = [
+                (each.data_ptr(), each.data_ptr() + each.nbytes) for each in arguments if isinstance(each, Tensor)
+            ]
+            with np.errstate(all="ignore"):
+                run(kernel, *arguments, **options)
+
+        launch(start)
+
+    casts = {"cast_impl": _cast, "create_fp_to_fp": _cast}
+    memory = {"create_masked_load": checked_load, "create_masked_store": checked_store}
+    with (
+        mock.patch.multiple(InterpreterBuilder, create_dot=_dot, create_inline_asm=_inline_ptx, **casts, **memory),
+        mock.patch.object(InterpretedFunction, "run", checked_run),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
+    ):
+        yield
