@@ -1,6 +1,9 @@
 import contextlib
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # an idle thread that spins takes another worker's core
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -27,8 +27,6 @@ CASES = [
     ("8192x8192 int8", "float", torch.float16),
     ("8192x8192 int8", "int8", torch.bfloat16),
     ("4096x4096 fp8", "fp8", torch.bfloat16),
-]
-MORE_CASES = [
     ("8192x8192 int4/32 asymmetric", "float", torch.float16),
     ("50257x3080 int8 asymmetric balanced", "int8", torch.float32),
     ("8192x8192 int8/48 asymmetric", "float", torch.bfloat16),
@@ -58,7 +56,7 @@ def describe(kernel):
     }
 
 
-def builds(capability, cases):
+def builds(capability):
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
@@ -72,7 +70,7 @@ def builds(capability, cases):
             built[kernel.hash] = describe(kernel) | labels
 
     with mock.patch.object(triton.JITFunction, "run", build_only), torch.device("meta"):
-        for text, activations, dtype in cases:
+        for text, activations, dtype in CASES:
             format = WeightFormat.parse(text)
             weight, bias = (
                 torch.empty(layout_of(format).shape, dtype=torch.int32),
@@ -88,4 +86,4 @@ def builds(capability, cases):
 
 
 if __name__ == "__main__":
-    print(json.dumps(builds(tuple(map(int, sys.argv[1].split("."))), CASES + MORE_CASES * (len(sys.argv) > 2))))
+    print(json.dumps(builds(tuple(map(int, sys.argv[1].split("."))))))

@@ -74,3 +74,15 @@ def test_the_tool_shows_a_diff_of_one_module_and_pass(run):
 )
 def test_mistakes_end_with_one_message(run, arguments, message):
     assert re.match(f"error: .*{message}", run(*arguments))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_compress_and_bench_on_a_gpu(run, tmp_path):
+    printed = run("compress", FACTORY, "--plan", "fp8", "--device", "cuda", "-o", tmp_path, "--seconds", 0)
+    assert re.search(r"(?s)on the GPU as a CUDA graph, sm_.*of 10 predictions the same", printed)
+    assert "on the GPU" in run("bench", tmp_path, "--device", "cuda", "--length", 3, "--seconds", 0)
+
+
+def test_a_missing_gpu_is_named(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "needs a GPU" in run("compress", FACTORY, "--device", "cuda")

@@ -33,7 +33,9 @@ def moved(weight, format):
 
 
 def linear_on_gpu(x, weight, bias, format, activations):
-    return quantized_linear(x.cuda(), moved(weight, format), bias if bias is None else bias.cuda(), format, activations).cpu()
+    return quantized_linear(
+        x.cuda(), moved(weight, format), bias if bias is None else bias.cuda(), format, activations
+    ).cpu()
 
 
 def embedding_on_gpu(indices, weight, format, dtype):
@@ -81,10 +83,22 @@ def test_every_tiling_that_tuning_tries_whole_and_split(scheme, activations, dty
     problem = linear.problem_of(x.shape, dtype, CUDA, format, activations)
     candidates = tilings.candidates(problem)
     assert len(candidates) <= 6
-    inputs = routes.stage(x.cuda(), moved(weight, format), fragments.layout_of(problem.format), problem.activations, problem.staged_type) if problem.staged_type else None
+    inputs = (
+        routes.stage(
+            x.cuda(),
+            moved(weight, format),
+            fragments.layout_of(problem.format),
+            problem.activations,
+            problem.staged_type,
+        )
+        if problem.staged_type
+        else None
+    )
     with mock.patch.object(routes, "stage", return_value=inputs):  # it is the same for all, and slow to interpret
         for tiling in (*candidates, candidates[0]._replace(parts=3)):
-            assert_close(routes.run_linear(problem, tiling, x.cuda(), moved(weight, format), bias.cuda()).cpu(), expected)
+            assert_close(
+                routes.run_linear(problem, tiling, x.cuda(), moved(weight, format), bias.cuda()).cpu(), expected
+            )
 
 
 @pytest.mark.parametrize("activations", ["int8", "int8/16", "int8/8208"])

@@ -88,7 +88,7 @@ def test_decoding_with_a_cache_shares_the_weights_and_updates_the_cache(tmp_path
 
     def decode(module):
         cache = module(ids[:, :8]).past_key_values
-        logits = torch.cat([module(ids[:, [step]], past_key_values=cache).logits for step in range(8, 12)], dim=1)
+        logits = torch.cat([module(ids[:, [step]], cache=cache).logits for step in range(8, 12)], dim=1)
         assert cache.get_seq_length() == 12
         return logits
 

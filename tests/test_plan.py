@@ -37,6 +37,8 @@ def test_files_as_editors_save_them(tmp_path, name, text, encoding):
         ({"steps": [{"quantize": {"group": 24}}]}, "multiple of 16"),
         ({"steps": [{"quantize": {"include": []}}]}, "at least 1"),
         ({"steps": [{"quantize": {"group": 32, "activations": "int8/64"}}]}, "same group"),
+        ({"steps": [{"quantize": {"type": "fp8", "bits": 4}}]}, "fp8 weights have 8 bits"),
+        ({"steps": [{"quantize": {"activations": "fp8"}}]}, "need fp8 weights"),
         (8, "not a int"),
     ],
 )

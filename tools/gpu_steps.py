@@ -58,10 +58,10 @@ SCHEMES = [
 
 RACES = [
     *(("int4/128", "float", tokens, {"bf16": 2.8, "torch int4": 2 if tokens == 16 else 0}) for tokens in (1, 16)),
-    *(("int4/128", "float", tokens, {"bf16": 0, "torch int4": 2}) for tokens in (32, 64, 128)),
+    *(("int4/128", "float", tokens, {"bf16": 0.0, "torch int4": 2.0}) for tokens in (32, 64, 128)),
     ("int4/128", "float", 1024, {"bf16": 0.75}),
-    ("int4/32 asymmetric", "float", 1, {"bf16": 0}),
-    ("int8", "float", 1, {"bf16": 0}),
+    ("int4/32 asymmetric", "float", 1, {"bf16": 0.0}),
+    ("int8", "float", 1, {"bf16": 0.0}),
     *(("int8", "int8", tokens, {"bf16": 1.5, "bare int8 product": 0}) for tokens in (1024, 4096)),
     *(("fp8", "fp8", tokens, {"bf16": 1.5, "bare fp8 product": 0}) for tokens in (1024, 4096)),
 ]
@@ -206,6 +206,7 @@ def steps(sizes: Sizes) -> Iterator[tuple[str, Callable[[], Result]]]:
     yield "64-bit offsets", functools.partial(check_huge, sizes)
     yield "CUDA graph, torch.compile", functools.partial(check_modes, sizes, triton.knobs.runtime.interpret)
     yield "memory copy", functools.partial(bandwidth, sizes)
-    for contest in RACES:
-        yield "{}, {} activations, {} tokens".format(*contest[:3]), functools.partial(race, sizes, *contest)
+    for scheme, activations, tokens, targets in RACES:
+        name = f"{scheme}, {activations} activations, {tokens} tokens"
+        yield name, functools.partial(race, sizes, scheme, activations, tokens, targets)
     yield "Llama-shaped int4 decode", functools.partial(decode, sizes)

@@ -1,9 +1,10 @@
 """Make Triton's interpreter compute what a GPU would, and check each address.
 
-On its own it has no bfloat16 arithmetic and no inline PTX, and rounds casts to fp8 otherwise than the hardware does.
+On its own it has no bfloat16 arithmetic, inline PTX or device assertions, and its casts to fp8 round in another way.
 """
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -58,7 +59,7 @@ def _on_pairs(opcode: str, *operands: Tensor) -> Tensor:
 
 
 def _inline_ptx(builder: Any, text: str, constraints: str, handles: Sequence[Any], *_: Any) -> Any:
-    opcode, _, *names = re.split(r"[ ,;]+", text.rstrip(";"))
+    opcode, _result, *names = re.split(r"[ ,;]+", text.rstrip(";"))
     registers = [torch.from_numpy(np.array(handle.data)).reshape(-1, 1) for handle in handles]
     operands: list[Any] = [registers[int(name[1:]) - 1] if name[0] == "$" else int(name, 0) for name in names]
     if re.fullmatch(r"fma\.rn\.b?f16x2|cvt\.rn\.b?f16x2\.f32", opcode):
@@ -67,6 +68,11 @@ def _inline_ptx(builder: Any, text: str, constraints: str, handles: Sequence[Any
         functions: dict[str, Callable[..., Tensor]] = {"lop3.b32": _lop3, "prmt.b32": _prmt}
         result = functions[opcode](*operands)
     return SimpleNamespace(get_result=lambda _: TensorHandle(result.numpy().reshape(handles[0].data.shape), tl.int32))
+
+
+def _assert(builder: Any, condition: Any, message: str) -> None:
+    if not condition.data.all():
+        raise AssertionError(message)
 
 
 def _patch_tensor(tensor: type, scope: Any, original: Any = interpreter._patch_lang_tensor) -> None:
@@ -109,15 +115,24 @@ def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callab
             spans[:] = [
                 (each.data_ptr(), each.data_ptr() + each.nbytes) for each in arguments if isinstance(each, Tensor)
             ]
-            with np.errstate(all="ignore"):
+            builder = interpreter.interpreter_builder
+            settings = dataclasses.replace(builder.options, debug=options.get("debug", False), sanitize_overflow=False)
+            with np.errstate(all="ignore"), mock.patch.object(builder, "options", settings):
                 run(kernel, *arguments, **options)
 
         launch(start)
 
-    casts = {"cast_impl": _cast, "create_fp_to_fp": _cast}
-    memory = {"create_masked_load": checked_load, "create_masked_store": checked_store}
+    operations: dict[str, Any] = {
+        "cast_impl": _cast,
+        "create_assert": _assert,
+        "create_dot": _dot,
+        "create_fp_to_fp": _cast,
+        "create_inline_asm": _inline_ptx,
+        "create_masked_load": checked_load,
+        "create_masked_store": checked_store,
+    }
     with (
-        mock.patch.multiple(InterpreterBuilder, create_dot=_dot, create_inline_asm=_inline_ptx, **casts, **memory),
+        mock.patch.multiple(InterpreterBuilder, **operations),
         mock.patch.object(InterpretedFunction, "run", checked_run),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
     ):

@@ -85,7 +85,7 @@ class _Graph:
         return None
 
     def replay(self) -> None:
-        with _disable_current_modes():
+        with _disable_current_modes(), torch.inference_mode():  # a real replay may write to any tensor
             for step in self.steps:
                 step()
 
@@ -218,6 +218,8 @@ def simulated_gpu(capability: tuple[int, int] = (9, 0)) -> Iterator[None]:
         "get_device_properties": lambda device=None: properties(capability),
         "is_current_stream_capturing": lambda: gpu.recording is not None,
         "is_available": lambda: True,
+        "get_rng_state": torch.get_rng_state,
+        "set_rng_state": torch.set_rng_state,
         "CUDAGraph": _Graph,
         "graph": gpu.record,
     }
