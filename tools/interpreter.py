@@ -29,10 +29,13 @@ def _widened(handle: Any) -> Any:
 
 
 def _cast(builder: Any, source: Any, wanted: Any, *_: Any, original: Any = InterpreterBuilder.cast_impl) -> Any:
+    source = _widened(source)
+    if source.dtype.scalar.is_floating() and wanted.scalar.is_int():  # a GPU turns NaN into 0
+        source = TensorHandle(np.nan_to_num(source.data), source.dtype.scalar)
     if wanted.scalar.name not in _KEPT_AS_BITS:
-        return original(builder, _widened(source), wanted)
+        return original(builder, source, wanted)
     dtype, bits = _KEPT_AS_BITS[wanted.scalar.name]
-    return TensorHandle(torch.from_numpy(np.array(_widened(source).data)).to(dtype).view(bits).numpy(), wanted.scalar)
+    return TensorHandle(torch.from_numpy(np.array(source.data)).to(dtype).view(bits).numpy(), wanted.scalar)
 
 
 def _dot(builder: Any, a: Any, b: Any, total: Any, *_: Any) -> Any:
