@@ -89,7 +89,7 @@ def test_odd_graphs_and_names_round_trip(tmp_path):
     def forward(self, x):
         y = self.parts['a"b\n'](x[:, : x.shape[1] // 2 + 1]) @ self.turned.T.view(64, 64)
         y = y.masked_fill(y > 0.5, -torch.inf).exp() + torch.tensor([1.0]).to(torch.float64)
-        return {1: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)), "rest": (x.shape, 1e999)}
+        return {1: torch.cond(y.sum() > 0, torch.sin, torch.cos, (x,)), "y": y, "rest": (x.shape, 1e999)}
 
     parts = nn.ModuleDict({'a"b\n': nn.Linear(64, 64)})
     small = fxcompress.compile(Function(forward, parts=parts, turned=torch.randn(64, 64).T), NO_PLAN)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverloadPacket
 from torch._subclasses import FakeTensorMode
@@ -184,7 +185,9 @@ class _Editor:
     def _predict(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # Shape functions branch on sizes to work out strides. That must not narrow the sizes that the graph takes.
         environment = self._fake_mode.shape_env
-        with self._fake_mode, size_oblivious(), environment.suppress_guards() if environment else nullcontext():
+        no_guards = environment.suppress_guards() if environment else nullcontext()
+        # The Python dispatcher is the one that export uses. Some C++ forms of ops take no symbolic sizes.
+        with self._fake_mode, enable_python_dispatcher(), size_oblivious(), no_guards:
             return op(*args, **kwargs)
 
     def _erase(self, root: Node) -> None:
