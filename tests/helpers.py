@@ -10,7 +10,7 @@ from torch import nn
 import fxcompress
 from fxcompress.algorithms.rounding import round_to_nearest
 from fxcompress.formats.packing import pack
-from fxcompress.formats.quantized import FP8, Balance, QuantizedWeight, WeightFormat
+from fxcompress.formats.quantized import FP8, QuantizedWeight, WeightFormat
 from fxcompress.graph.nodes import op_name
 
 NO_PLAN = fxcompress.Plan()
@@ -26,12 +26,6 @@ def relative_error(found, expected):
 
 def op_names(module):
     return [op_name(node.target) for node in module.graph_module.graph.nodes if node.op == "call_function"]
-
-
-def random_weight(format: WeightFormat):
-    rows, columns = format.rows, format.columns
-    balance = Balance(torch.randn(columns), torch.rand(columns) + 0.5, torch.randn(rows)) if format.balanced else None
-    return round_to_nearest(torch.randn(rows, columns) / columns**0.5, format, balance)
 
 
 def every_fp8_code():

@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import every_fp8_code, packed, random_weight, relative_error
+from helpers import every_fp8_code, packed, relative_error
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from random_weights import random_weight
 
 from fxcompress.formats import fragments
 from fxcompress.formats.packing import pack, repack

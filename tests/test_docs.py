@@ -18,10 +18,11 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
-    if page.name == "cuda.md":
+    code = "\n".join(blocks(page, "python"))
+    if "cuda" in code:
         request.getfixturevalue("gpu")
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+    exec(compile(code, page.name, "exec"), {"__name__": "example"})
 
 
 def test_the_yaml_examples_are_plans():

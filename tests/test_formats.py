@@ -2,9 +2,9 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import random_weight
 from hypothesis import given
 from hypothesis import strategies as st
+from random_weights import random_weight
 
 from fxcompress.algorithms.rounding import round_to_nearest
 from fxcompress.formats import fragments

@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import every_fp8_code, packed, random_weight, relative_error
+from helpers import every_fp8_code, packed, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_weights import random_weight
 
 from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import QuantizedWeight, WeightFormat

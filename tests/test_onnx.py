@@ -1,7 +1,8 @@
 import onnx
 import pytest
 import torch
-from helpers import NO_PLAN, Function, TinyLanguageModel, mlp, random_weight, relative_error, tokens
+from helpers import NO_PLAN, Function, TinyLanguageModel, mlp, relative_error, tokens
+from random_weights import random_weight
 
 import fxcompress
 from fxcompress import ExportError

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 import triton
 import triton.testing
 from gpu_llama import Llama, Shape
+from random_weights import random_weight
 from torch import Tensor
 
 import fxcompress
-from fxcompress.algorithms.rounding import round_to_nearest
 from fxcompress.formats.packing import pack
-from fxcompress.formats.quantized import FP8, Balance, WeightFormat
+from fxcompress.formats.quantized import FP8, WeightFormat
 from fxcompress.kernels import quantized_embedding, quantized_linear, reference
 from fxcompress.kernels.cuda import linear, routes, tilings
 from fxcompress.kernels.cuda.timing import seconds_per_call
@@ -79,10 +79,7 @@ def _random(*shape: int, dtype: torch.dtype = F32) -> Tensor:
 
 
 def _weight(text: str) -> Tensor:
-    format = WeightFormat.parse(text)
-    rows, columns = format.rows, format.columns
-    balance = Balance(_random(columns), _random(columns).abs() + 0.5, _random(rows)) if format.balanced else None
-    return pack(round_to_nearest(_random(rows, columns) / columns**0.5, format, balance))
+    return pack(random_weight(WeightFormat.parse(text), GPU))
 
 
 def _require(condition: bool, fault: str) -> None:

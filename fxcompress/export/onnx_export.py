@@ -141,8 +141,9 @@ def export_onnx(
         raise ExportError(f"{path} is a folder. Give the path of a file, such as {path / 'model.onnx'}.")
     call = None if example_inputs is None else module.call_parameters.bind_batch(example_inputs)
     [program] = map(_without_bfloat16, placed([module.program_for(call) if call else module.programs[0]], CPU))
+    tensors_read = attributes(program.module)
     for node in program.module.graph.find_nodes(op="get_attr"):
-        if node.target in attributes(program.module) and is_written(node):
+        if node.target in tensors_read and is_written(node):
             raise ExportError(f"The model changes {node.target} as it runs, and an ONNX file keeps no state.")
     checks = [*_checks(program.signature), *([[*map(_widen, copies(call.leaves))]] if call else [])]
     inputs, outputs = _value_names(program)

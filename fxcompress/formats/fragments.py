@@ -87,11 +87,10 @@ def _sections(packed: Tensor, layout: FragmentLayout) -> tuple[Tensor, Tensor, T
 
 def _row_factors(scales: Tensor) -> Tensor:
     """A lone scale is applied after the sum. Group scales give up only a power of two, so they stay exact."""
-    factors = scales.abs().amax(1)
-    if scales.shape[1] > 1:
-        factors = (factors.view(torch.int32) & 0x7F800000).view(torch.float32) * 2.0 ** (1 - _LARGEST_SCALE_EXPONENT)
-        return factors.clamp(min=torch.finfo(torch.float32).tiny)
-    return scales[:, 0]
+    if scales.shape[1] == 1:
+        return scales[:, 0]
+    powers = (scales.abs().amax(1).view(torch.int32) & 0x7F800000).view(torch.float32)
+    return (powers * 2.0 ** (1 - _LARGEST_SCALE_EXPONENT)).clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def pack(weight: QuantizedWeight) -> Tensor:
