@@ -1,6 +1,8 @@
 """Smaller and faster PyTorch models, by rewriting their torch.fx graph."""
 
 from fxcompress import rules
+from fxcompress.attention.functional import sparse_attention, sparse_matmul, sparse_softmax, to_dense, to_sparse
+from fxcompress.attention.layout import Layout
 from fxcompress.compiler import compile
 from fxcompress.errors import CaptureError, ExportError, FxcompressError, LoadError, PlanError, RuleError, SaveError
 from fxcompress.export.onnx_export import Comparison, export_onnx
@@ -16,6 +18,7 @@ __all__ = [
     "ExportError",
     "FxcompressError",
     "Layer",
+    "Layout",
     "LoadError",
     "Plan",
     "PlanError",
@@ -28,4 +31,9 @@ __all__ = [
     "load",
     "rules",
     "save",
+    "sparse_attention",
+    "sparse_matmul",
+    "sparse_softmax",
+    "to_dense",
+    "to_sparse",
 ]

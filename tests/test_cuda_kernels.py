@@ -204,7 +204,7 @@ def test_rows_beyond_32_bit_offsets():
     ("change", "message"),
     [
         (lambda: {"x": torch.zeros(2, 63).cuda()}, "inputs of width 64"),
-        (lambda: {"x": torch.zeros(2, 64)}, "another argument is on cpu"),
+        (lambda: {"x": torch.zeros(2, 64)}, "another is on cpu"),
         (lambda: {"x": torch.zeros(2, 64).double().cuda()}, "not torch.float64"),
         (lambda: {"weight": packed(torch.randn(20, 64))[0].cuda()}, "move the compiled module itself"),
         (lambda: {"format": "2000x64 int8"}, "weight is int32"),

@@ -10,13 +10,13 @@ from fxcompress.formats.quantized import ActivationFormat, WeightFormat
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _check_float(dtype: torch.dtype) -> None:
+def check_float(dtype: torch.dtype) -> None:
     if dtype not in FLOAT_TYPES:
-        raise TypeError(f"quantized ops work in float32, float16 and bfloat16, not {dtype}")
+        raise TypeError(f"these ops work in float32, float16 and bfloat16, not {dtype}")
 
 
 def check_linear(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat, activations: ActivationFormat) -> None:
-    _check_float(dtype)
+    check_float(dtype)
     if not shape or shape[-1] != format.columns:
         raise ValueError(f"a '{format}' weight takes inputs of width {format.columns}, not of shape {list(shape)}")
     activations.check_fits(format.group, format.fp8)
@@ -27,13 +27,13 @@ def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat) -> None:
         raise ValueError(f"the bias must be {dtype} [{format.rows}], not {bias.dtype} {list(bias.shape)}")
 
 
-def check_same_device(weight: Tensor, *others: Tensor | None) -> None:
+def check_same_device(first: Tensor, *others: Tensor | None) -> None:
     for other in others:
-        if other is not None and other.device != weight.device:
-            raise ValueError(f"the weight is on {weight.device}, but another argument is on {other.device}")
+        if other is not None and other.device != first.device:
+            raise ValueError(f"one argument is on {first.device}, but another is on {other.device}")
 
 
 def check_embedding(indices: Tensor, dtype: torch.dtype) -> None:
-    _check_float(dtype)
+    check_float(dtype)
     if indices.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"indices must be int64 or int32, not {indices.dtype}")

@@ -3,13 +3,16 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.kernels import checks
+from fxcompress.kernels import checks, gathered
+from fxcompress.kernels.attention_call import SCHEMA, AttentionCall
+from fxcompress.kernels.cpu import attention as cpu_attention
 from fxcompress.kernels.cpu import embedding as cpu_embedding
 from fxcompress.kernels.cpu import linear as cpu_linear
 
@@ -27,21 +30,28 @@ def cuda_module(name: str) -> ModuleType:
 
 # `torch.library.custom_op` would add about 10 microseconds to each call.
 _library = torch.library.Library("fxcompress", "DEF")
-_library.define(
-    "quantized_linear(Tensor x, Tensor weight, Tensor? bias, str format, str activations) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-_library.define(
-    "quantized_embedding(Tensor indices, Tensor weight, str format, ScalarType dtype) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-_library.impl("quantized_linear", cpu_linear.quantized_linear, "CPU")
-_library.impl("quantized_embedding", cpu_embedding.quantized_embedding, "CPU")
-_library.impl("quantized_linear", lambda *args: cuda_module("linear").quantized_linear(*args), "CUDA")
-_library.impl("quantized_embedding", lambda *args: cuda_module("embedding").quantized_embedding(*args), "CUDA")
 
-quantized_linear = torch.ops.fxcompress.quantized_linear.default
-quantized_embedding = torch.ops.fxcompress.quantized_embedding.default
+
+def _define(schema: str, on_the_cpu: ModuleType) -> Any:
+    """The op's kernels have its name, in modules of the same name for each device."""
+    name, family = schema.partition("(")[0], on_the_cpu.__name__.rpartition(".")[2]
+    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, getattr(on_the_cpu, name), "CPU")
+    _library.impl(name, lambda *args: getattr(cuda_module(family), name)(*args), "CUDA")
+    return getattr(torch.ops.fxcompress, name).default
+
+
+quantized_linear = _define(
+    "quantized_linear(Tensor x, Tensor weight, Tensor? bias, str format, str activations) -> Tensor", cpu_linear
+)
+quantized_embedding = _define(
+    "quantized_embedding(Tensor indices, Tensor weight, str format, ScalarType dtype) -> Tensor", cpu_embedding
+)
+sparse_attention = _define(f"sparse_attention({SCHEMA}) -> (Tensor, Tensor)", cpu_attention)
+sparse_attention_backward = _define(
+    f"sparse_attention_backward(Tensor gradient, Tensor out, Tensor statistics, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    cpu_attention,
+)
 
 
 @torch.library.register_fake(quantized_linear, lib=_library)
@@ -60,3 +70,38 @@ def _fake_embedding(indices: Tensor, weight: Tensor, format: str, dtype: torch.d
     checks.check_embedding(indices, dtype)
     check_packed(weight, parsed)
     return indices.new_empty((*indices.shape, parsed.columns), dtype=dtype)
+
+
+@torch.library.register_fake(sparse_attention, lib=_library)
+def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = AttentionCall(*arguments)
+    call.check()
+    return call.results()
+
+
+@torch.library.register_fake(sparse_attention_backward, lib=_library)
+def _fake_attention_backward(gradient: Tensor, out: Tensor, statistics: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(each.new_empty(each.shape) for each in arguments[:3])
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.settings = inputs[5:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _attention_gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    out, statistics, *tensors = ctx.saved_tensors
+    if any(ctx.needs_input_grad[3:5]):
+        gradients = gathered.gradients(AttentionCall(*tensors, *ctx.settings), gradient, ctx.needs_input_grad[:5])
+    else:
+        gradients = *sparse_attention_backward(gradient, out, statistics, *tensors, *ctx.settings), None, None
+    return *gradients, *[None] * len(ctx.settings)
+
+
+def _no_second_derivative(ctx: Any, *gradients: Tensor) -> None:
+    raise RuntimeError("sparse_attention has no second derivative")
+
+
+torch.library.register_autograd(sparse_attention, _attention_gradients, setup_context=_keep_for_backward, lib=_library)
+torch.library.register_autograd(sparse_attention_backward, _no_second_derivative, lib=_library)

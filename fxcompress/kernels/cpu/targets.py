@@ -29,6 +29,8 @@ class Target:
     dot: Callable[[int], dot.Dot]
     integer_tile: Tile
     float_tile: Tile
+    matrix_tile: Tile
+    """For float operands that need no decoding, so that nearly all registers hold sums."""
 
 
 _AVX2 = ("avx2", "fma", "bmi2")
@@ -37,11 +39,11 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (  # fastest first
-        Target("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, dot.VnniDot, Tile(8, 2), Tile(8, 2)),
-        Target("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, dot.VnniDot, Tile(5, 2), Tile(5, 2)),
-        Target("avx2", "x86_64", _AVX2, 8, dot.avx2_dot, Tile(4, 2), Tile(5, 2)),
-        Target("arm-dot", "aarch64", ("neon", "dotprod"), 4, dot.ArmDot, Tile(5, 4), Tile(4, 4)),
-        Target("portable", None, (), 4, dot.PortableDot, Tile(2, 4), Tile(2, 4)),
+        Target("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, dot.VnniDot, Tile(8, 2), Tile(8, 2), Tile(6, 4)),
+        Target("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, dot.VnniDot, Tile(5, 2), Tile(5, 2), Tile(6, 2)),
+        Target("avx2", "x86_64", _AVX2, 8, dot.avx2_dot, Tile(4, 2), Tile(5, 2), Tile(6, 2)),
+        Target("arm-dot", "aarch64", ("neon", "dotprod"), 4, dot.ArmDot, Tile(5, 4), Tile(4, 4), Tile(4, 4)),
+        Target("portable", None, (), 4, dot.PortableDot, Tile(2, 4), Tile(2, 4), Tile(2, 4)),
     )
 }
 

@@ -38,7 +38,8 @@ def _arithmetic(integer: str | None, real: str | None = None) -> Callable[["Valu
 def _comparison(symbol: str) -> Callable[["Value", Operand], "Value"]:
     def apply(self: "Value", other: Operand) -> "Value":
         left, right = self.paired(other)
-        return Value(self.code, self.code.builder.icmp_signed(symbol, left.raw, right.raw))
+        compare = self.code.builder.fcmp_ordered if self.element == F32 else self.code.builder.icmp_signed
+        return Value(self.code, compare(symbol, left.raw, right.raw))
 
     return apply
 
@@ -96,6 +97,11 @@ class Value:
         chosen, other = chosen.paired(otherwise)
         return Value(self.code, self.code.builder.select(self.raw, chosen.raw, other.raw))
 
+    def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        """Pick lanes from this vector followed by the other."""
+        order = ir.VectorType(I32, len(lanes))(list(lanes))
+        return Value(self.code, self.code.builder.shuffle_vector(self.raw, other.raw, order))
+
     def _elementwise(self, name: str, *others: Operand) -> "Value":
         operands = [self.paired(other)[1] for other in others]
         return self.code.intrinsic(f"llvm.{name}.{_suffix(self.raw.type)}", self.raw.type, self, *operands)
@@ -104,13 +110,14 @@ class Value:
         return self._elementwise("smin", other)
 
     def max(self, other: Operand) -> "Value":
-        return self._elementwise("smax", other)
+        """For floats, `other` where either is NaN, which is one instruction on x86."""
+        return (self > other).where(self, other) if self.element == F32 else self._elementwise("smax", other)
 
     def multiply_add(self, factor: Operand, addend: Operand) -> "Value":
         return self._elementwise("fmuladd", factor, addend)
 
     def reduce(self, operation: str) -> "Value":
-        """Fold the integer lanes with "add" or "smax"."""
+        """Fold the integer lanes with "add", "smax", "and" or "or"."""
         return self.code.intrinsic(f"llvm.vector.reduce.{operation}.{_suffix(self.raw.type)}", self.element, self)
 
 
@@ -128,7 +135,7 @@ class Pointer:
         return Pointer(self.code, self.raw, element)
 
     def _mask(self, lanes: int, count: Value) -> Value:
-        return Value(self.code, ir.VectorType(I32, lanes)(list(range(lanes)))) < count.to(I32)
+        return self.code.lane_numbers(lanes) < count.to(I32)
 
     def load(self, lanes: int | None = None, count: Value | None = None) -> Value:
         """Lanes past `count` are zero."""
@@ -145,6 +152,10 @@ class Pointer:
             return
         operands = (value, self, code.constant(1, I32), self._mask(value.lanes, count))
         code.intrinsic(f"llvm.masked.store.{_suffix(value.raw.type)}.p0", ir.VoidType(), *operands)
+
+    def fetch_add(self, amount: Value) -> Value:
+        """Add atomically, and return what was there."""
+        return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, amount.raw, "monotonic"))
 
     def prefetch(self, level: int) -> None:
         """Start reading this line into cache level 1 or 2. It never faults."""
@@ -195,6 +206,9 @@ class Code:
         scalar = element(float(number) if element == F32 else number)
         return Value(self, ir.VectorType(element, lanes)([scalar] * lanes) if lanes else scalar)
 
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, ir.VectorType(I32, lanes)(list(range(lanes))))
+
     def index(self, number: Value | int) -> Value:
         return number if isinstance(number, Value) else self.constant(number, I64)
 
@@ -231,6 +245,18 @@ class Code:
             done = self.builder.append_basic_block()
             self.builder.cbranch((counter.value < stop).raw, body, done)
             self.builder.position_at_end(done)
+
+    @contextmanager
+    def claims(self, counter: Pointer, total: Value, step: Value) -> Iterator[Value]:
+        """A loop over `range(total)` that threads share. Each takes `step` items at a time from a common counter."""
+        claim = self.builder.append_basic_block()
+        self.builder.branch(claim)
+        self.builder.position_at_end(claim)
+        first = counter.fetch_add(step)
+        with self.when(first < total):
+            with self.loop(first, total.min(first + step)) as item:
+                yield item
+            self.builder.branch(claim)
 
     def for_vectors(self, count: Value, lanes: int, body: Callable[[Value, Value | None], None]) -> None:
         """Call `body(offset, None)` for each whole vector in `count` elements, then `body(offset, rest)`."""
