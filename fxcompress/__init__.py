@@ -8,10 +8,11 @@ from fxcompress.errors import CaptureError, ExportError, FxcompressError, LoadEr
 from fxcompress.export.onnx_export import Comparison, export_onnx
 from fxcompress.export.saved import load, save
 from fxcompress.module import CompiledModule
-from fxcompress.plan import Plan, Quantize
-from fxcompress.report import Layer, Report
+from fxcompress.plan import Plan, Quantize, SparseAttention
+from fxcompress.report import Attention, Layer, Report
 
 __all__ = [
+    "Attention",
     "CaptureError",
     "Comparison",
     "CompiledModule",
@@ -26,6 +27,7 @@ __all__ = [
     "Report",
     "RuleError",
     "SaveError",
+    "SparseAttention",
     "compile",
     "export_onnx",
     "load",

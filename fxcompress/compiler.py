@@ -12,6 +12,7 @@ from rich.progress import track
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from fxcompress.errors import PlanError
 from fxcompress.graph.calls import Batch, Call
 from fxcompress.graph.capture import Captured, capture
 from fxcompress.graph.devices import plain_inference
@@ -20,13 +21,15 @@ from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import Rule, rewrite
 from fxcompress.graph.source import Source
 from fxcompress.module import CompiledModule
+from fxcompress.passes.attention.positions import extend_positions
+from fxcompress.passes.attention.sparsify import Sparsifier
 from fxcompress.passes.normalize import NORMALIZE
 from fxcompress.passes.quantize import Quantizer
-from fxcompress.plan import Plan, PlanLike, Quantize
+from fxcompress.plan import Plan, PlanLike, Quantize, SparseAttention
 from fxcompress.report import Report
 from fxcompress.selection import require_matches
 
-PASSES = ("capture", "normalize", "custom", "quantize")
+PASSES = ("capture", "normalize", "custom", "attention", "quantize")
 
 Watcher = Callable[[str, GraphModule], None]
 Item = TypeVar("Item")
@@ -47,6 +50,10 @@ class Compiler:
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], self._constants)
+        attention = [step for step in plan.steps if isinstance(step, SparseAttention)]
+        self._sparsifier = Sparsifier(attention, self._constants)
+        self._positions = max((step.positions or 0 for step in attention), default=0)
+        self._extended: list[str] | None = None if self._positions else []
         self._read: set[str] = set()
         self._calls: list[str] = []
         self._declined: dict[str, None] = {}
@@ -54,6 +61,9 @@ class Compiler:
     def build(self, call: Call, calibration: Iterable[Call] | None = None) -> list[Program]:
         """Programs for this call and for the calibration calls, the most general first."""
         with plain_inference():
+            if self._extended is None:
+                self._extended = extend_positions(self.source, call, self._positions)
+            self._sparsifier.is_calibrating = calibration is not None
             graphs: dict[Captured, Observed] = {}
             for each in itertools.chain([call], self._track(calibration, "Calibrating") if calibration else ()):
                 graph = next((graph for graph in graphs if graph.accepts(each)), None) or self._capture(each, graphs)
@@ -61,6 +71,7 @@ class Compiler:
                     graphs[graph].observe(each.leaves)
             if calibration is None:
                 self._probe(*next(iter(graphs.items())))
+            self._sparsifier.decide()
             for view in self._track(self._quantizer.undecided, "Quantizing"):
                 self._quantizer.decide(view, self._device)
             programs = [self._finish(graph) for graph in graphs]
@@ -84,8 +95,9 @@ class Compiler:
                 self._run_pass("capture", graph, ())
                 self._run_pass("normalize", graph, NORMALIZE)
                 self._declined |= dict.fromkeys(self._run_pass("custom", graph, self._rules))
+                taps = self._sparsifier.rewrite(graph.module)
                 observers = self._quantizer.survey(graph.module)
-                graphs[graph] = Observed(graph.module, self._constants, observers, self._device)
+                graphs[graph] = Observed(graph.module, self._constants, observers, taps, self._device)
                 if graph.accepts(call):
                     break
         return graph
@@ -97,6 +109,8 @@ class Compiler:
                 return observed.observe(tensors, may_fail=True)
 
     def _finish(self, graph: Captured) -> Program:
+        self._sparsifier.apply_fitted(graph.module)
+        self._run_pass("attention", graph, ())
         self._run_pass("quantize", graph, self._quantizer.rules())
         for node in graph.module.graph.find_nodes(op="get_attr"):
             self._constants.retain(node.target)
@@ -117,6 +131,8 @@ class Compiler:
             bytes=self._constants.nbytes,
             calls=tuple(self._calls),
             declined=tuple(self._declined),
+            attention=tuple(self._sparsifier.entries()),
+            extended=tuple(self._extended or ()),
         )
 
 
@@ -137,7 +153,7 @@ def compile(
         example_inputs: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Without it, the
             first calibration batch is the example; without either, the first call is.
         calibration: Batches like those that the model will see. They are read once.
-        rules: Rules of your own, applied after normalization and before quantization.
+        rules: Rules of your own, applied after normalization and before the plan's steps.
         progress: Show progress bars on standard error.
         watch: Called with each pass's name and the graph after it.
     """
@@ -148,6 +164,8 @@ def compile(
     if not all(isinstance(each, Rule) for each in rules):
         raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
     parsed = Plan.parse(plan)
+    if calibration is None and any(isinstance(step, SparseAttention) and step.is_fitted for step in parsed.steps):
+        raise PlanError("A fitted layout needs data. Pass `calibration`, with batches as long as those in use.")
     compiler = Compiler(model, parsed, rules, Console(file=sys.stderr) if progress else None, watch)
     parameters = compiler.source.parameters
     module = CompiledModule(parameters, parsed, compiler.source.device, compiler)

@@ -6,44 +6,31 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 
+from fxcompress.algorithms.layout_fitting import FitTarget
+from fxcompress.attention.layout import Layout
 from fxcompress.errors import PlanError, suggestion
+from fxcompress.formats.block_patterns import BlockPattern, Mode
 from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat, WeightFormat
+from fxcompress.kernels.attention_call import check_block
 from fxcompress.selection import matches
+from fxcompress.settings import Settings
 
 LARGEST_FILE = 64 << 10
 DEEPEST_YAML = 16
+MOST_POSITIONS = 1 << 20
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-def _explain(error: ValidationError, step: type[BaseModel]) -> str:
-    problems = []
-    for problem in error.errors(include_input=False):
-        key = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            problems.append(f"unknown key {key!r}.{suggestion(key, step.model_fields)}")
-        else:
-            problems.append(f"{key}: " * bool(key) + problem["msg"].removeprefix("Value error, ") + ".")
-    return f"{step.__name__}: {' '.join(problems)}"
-
-
-class Step(BaseModel):
+class Step(Settings):
     """One technique, for the layers that `include` matches and `exclude` does not."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     include: Annotated[Patterns, Field(min_length=1)] = ("*",)
     exclude: Patterns = ()
-
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            raise PlanError(_explain(error, type(self))) from None
 
     def selects(self, names: Iterable[str]) -> bool:
         """A tied weight has several names. Excluding one excludes the weight, so that it stays one copy."""
@@ -79,7 +66,43 @@ class Quantize(Step):
         return WeightFormat(rows, columns, self.bits, self.group, self.symmetric, fp8=self.type == "fp8")
 
 
-_STEPS: dict[str, type[Step]] = {"quantize": Quantize}
+class SparseAttention(BlockPattern, FitTarget, Step):
+    """Let each block of queries see only some blocks of keys. `layout=` stands for the keys of a `Layout`."""
+
+    mode: Literal[Mode, "fitted"] = "fixed"  # type: ignore[assignment]
+    cross: bool = False
+    """Whether cross-attention is made sparse too."""
+    positions: Annotated[int, Field(gt=0, le=MOST_POSITIONS)] | None = None
+    """Repeat the model's learned position table until it holds this many tokens."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unpack_layout(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        if "layout" not in settings:
+            return settings
+        others = {key: value for key, value in settings.items() if key != "layout"}
+        if not isinstance(settings["layout"], Layout) or others.keys() & BlockPattern.model_fields.keys():
+            raise ValueError(
+                "layout takes a fxcompress.Layout, in place of mode, block and the other keys of a pattern"
+            )
+        return settings["layout"].config | others
+
+    @model_validator(mode="after")
+    def _check_block(self) -> Self:
+        check_block(self.block)
+        return self
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.mode == "fitted"
+
+    @property
+    def pattern(self) -> BlockPattern:
+        """Until a fitted one is known, attention stays dense."""
+        return BlockPattern(mode="dense", block=self.block) if self.is_fitted else BlockPattern(**self.config)
+
+
+_STEPS: dict[str, type[Step]] = {"quantize": Quantize, "sparse_attention": SparseAttention}
 
 PlanLike: TypeAlias = "Plan | Step | Mapping[str, Any] | str | os.PathLike[str]"
 

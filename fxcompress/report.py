@@ -4,7 +4,7 @@ import io
 from typing import Self
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, JsonValue
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Column, Table
@@ -45,6 +45,40 @@ class Layer(BaseModel):
         return self.model_copy(update={"bytes": packed_bytes(format, device)})
 
 
+class Attention(BaseModel):
+    """One attention. It has a `layout` if it was made sparse, and a `reason` if it was not."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    layout: dict[str, JsonValue] | None = None
+    """A config for `Layout.from_config`."""
+    masks: tuple[str, ...] = ()
+    """Those of the model's own that it keeps: "causal", "window", "padding", and "bias" for any other."""
+    mass: float | None = None
+    """The share of the calibration data's attention that a fitted layout keeps."""
+    reason: str | None = None
+
+    @property
+    def result(self) -> str:
+        if self.layout is None:
+            return f"dense: {self.reason}"
+        mode = self.layout["mode"] if self.mass is None else f"fitted to {self.mass:.1%} of the mass"
+        return f"{mode}, blocks of {self.layout['block']}"
+
+
+def _table(*columns: str | Column) -> Table:
+    return Table(*columns, box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def _lines(table: Table) -> list[str]:
+    if not table.rows:
+        return []
+    text = io.StringIO()
+    Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+    return [*(line.rstrip() for line in text.getvalue().splitlines()), ""]
+
+
 class Report(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -57,8 +91,12 @@ class Report(BaseModel):
     """The arguments that each captured graph takes."""
     declined: tuple[str, ...] = ()
     """Where one of the user's rules matched but was not applied, and why."""
+    attention: tuple[Attention, ...] = ()
+    """Empty unless the plan has a sparse attention step."""
+    extended: tuple[str, ...] = ()
+    """The position tables that were made longer."""
     kernels: str = ""
-    """The instruction set that the quantized ops use on this machine."""
+    """The instruction set that the custom ops use on this machine."""
 
     def on(self, device: torch.device, kernels: str = "") -> Self:
         """Each device has its own layout of packed weights, with its own padding."""
@@ -74,14 +112,16 @@ class Report(BaseModel):
     def summary(self) -> str:
         compressed = sum(layer.format is not None for layer in self.layers)
         sizes = f"{human_bytes(self.original_bytes)} -> {human_bytes(self.bytes)} ({self.ratio:.2f}x smaller)"
-        return f"{compressed} of {len(self.layers)} layers compressed: {sizes}"
+        sparse = sum(each.layout is not None for each in self.attention)
+        attention = f"; {sparse} of {len(self.attention)} attentions sparse" if self.attention else ""
+        return f"{compressed} of {len(self.layers)} layers compressed: {sizes}{attention}"
 
     def __getitem__(self, name: str) -> Layer:
         return {name: layer for layer in self.layers for name in layer.names}[name]
 
     def __str__(self) -> str:
         figures = (Column(title, justify="right") for title in ("before", "after", "error"))
-        table = Table("layer", "shape", *figures, "kernel", "result", box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        table = _table("layer", "shape", *figures, "kernel", "result")
         for layer in self.layers:
             activations = f", {layer.activations} activations" if layer.activations else ""
             table.add_row(
@@ -93,7 +133,9 @@ class Report(BaseModel):
                 f"{'+'.join(layer.ops)} ({self.kernels})" if layer.format else "torch",
                 f"{layer.format}{activations}" if layer.format else f"unchanged: {layer.reason}",
             )
-        text = io.StringIO()
-        Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
-        rows = [line.rstrip() for line in text.getvalue().splitlines()]
-        return "\n".join([*rows, "", *self.declined, *(f"takes {call}" for call in self.calls), self.summary])
+        attention = _table("attention", "masks", "kernel", "result")
+        for each in self.attention:
+            kernel = f"sparse_attention ({self.kernels})" if each.layout else "torch"
+            attention.add_row(each.name, ", ".join(each.masks), kernel, each.result)
+        calls = (f"takes {call}" for call in self.calls)
+        return "\n".join([*_lines(table), *_lines(attention), *self.extended, *self.declined, *calls, self.summary])

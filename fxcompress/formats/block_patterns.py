@@ -1,6 +1,6 @@
 """The settings that describe which blocks of keys each block of queries sees, at any length."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -80,7 +80,7 @@ class BlockPattern(Settings):
         return list(zip(starts, [start + 1 for start in starts] if ends is None else ends, strict=True))
 
     @property
-    def config(self) -> dict[str, object]:
+    def config(self) -> dict[str, Any]:
         """The settings that matter, as plain data."""
         used = self.model_dump(mode="json", include=set(_KEYS.get(self.mode, ())), exclude_defaults=True)
         return {"mode": self.mode, "block": self.block, **used}

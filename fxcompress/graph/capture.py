@@ -1,6 +1,6 @@
 """Capture one way of calling a model as a graph that takes as many sizes as the model allows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from fxcompress.graph.signature import Signature, TensorSpec, exact_signature
 from fxcompress.graph.source import Source
 from fxcompress.graph.structure import Structure
 from fxcompress.graph.tracing import FlatModel, copies, trace
+
+_SHORT = 32
+"""Checks cut a long example to about this, because the original may need the square of its length."""
 
 
 def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -70,7 +73,8 @@ class Captured:
         self._structure = call.structure
         self._inputs = self.module.graph.find_nodes(op="placeholder")
         self._vocabularies = [_vocabulary(node) for node in self._inputs]
-        self._right_at_one: dict[str, bool] = {}
+        self._right_at_one: dict[int, bool] = {}
+        """By a size's value in the example. Its name changes if a rule finds it equal to another."""
         self._check_size_one(source, call)
 
     def accepts(self, call: Call) -> bool:
@@ -92,25 +96,16 @@ class Captured:
             ]
         except CaptureError:  # what cannot be checked is not assumed
             return exact_signature(self._structure, self.example)
-        conditions += [("Unequality", name, 1) for name in names.values() if not self._right_at_one.get(name, True)]
+        tried = {names[each]: self._right_at_one[hint] for each, hint in hints.items() if hint in self._right_at_one}
+        conditions += [("Unequality", name, 1) for name, is_right in tried.items() if not is_right]
+        conditions = [_relaxed(condition, tried) for condition in conditions]
         specs = zip(self.example, named_shapes, self._vocabularies, strict=True)
         return Signature(
             self._structure,
             tuple(TensorSpec(tensor.dtype, shape, vocabulary, _fill(tensor)) for tensor, shape, vocabulary in specs),
-            tuple(condition for condition in dict.fromkeys(map(self._relaxed, conditions)) if condition != 1),
+            tuple(condition for condition in dict.fromkeys(conditions) if condition != 1),
             {names[symbol]: int(hint) for symbol, hint in hints.items()},
         )
-
-    def _relaxed(self, condition: sizes.Expression) -> sizes.Expression:
-        names = sizes.names_in(condition)
-        was_tried = len(names) == 1 and all(map(self._right_at_one.get, names))
-        if was_tried and not sizes.holds(condition, dict.fromkeys(names, 1)):
-            simple: dict[sizes.Expression, sizes.Expression] = {
-                ("Unequality", *names, 1): 1,
-                ("StrictGreaterThan", *names, 1): ("GreaterThan", *names, 1),
-            }
-            return simple.get(condition, ("Or", ("Equality", *names, 1), condition))
-        return condition
 
     def _check_size_one(self, source: Source, call: Call) -> None:
         """Run the graph and the model with each size at 1, where guards mislead in both directions.
@@ -119,11 +114,11 @@ class Captured:
         """
         has_state = any(is_written(node) for node in self.module.graph.find_nodes(op="get_attr"))
         signature = self.signature()
+        shorter = signature.resized(lambda size, rank: min(size, _SHORT + rank))
         for hint in set(signature.sizes.values()):
-            axes = [name for name, size in signature.sizes.items() if size == hint]
-            trial = {**signature.sizes, **dict.fromkeys(axes, 1)}
+            trial = {name: 1 if size == hint else shorter[name] for name, size in signature.sizes.items()}
             shapes = [[sizes.evaluate(size, trial) for size in spec.shape] for spec in signature.tensors]
-            self._right_at_one |= dict.fromkeys(axes, not has_state and self._agrees(source, call, shapes))
+            self._right_at_one[hint] = not has_state and self._agrees(source, call, shapes)
 
     def _agrees(self, source: Source, call: Call, shapes: list[list[int]]) -> bool:
         outputs: list[Structure] = []
@@ -134,6 +129,18 @@ class Captured:
         except Exception:  # a call of that size then gets its own capture or error
             return False
         return outputs == [self.outputs] and all(map(_same_to_rounding, results, expected))
+
+
+def _relaxed(condition: sizes.Expression, right_at_one: Mapping[str, bool]) -> sizes.Expression:
+    names = sizes.names_in(condition)
+    was_tried = len(names) == 1 and all(map(right_at_one.get, names))
+    if was_tried and not sizes.holds(condition, dict.fromkeys(names, 1)):
+        simple: dict[sizes.Expression, sizes.Expression] = {
+            ("Unequality", *names, 1): 1,
+            ("StrictGreaterThan", *names, 1): ("GreaterThan", *names, 1),
+        }
+        return simple.get(condition, ("Or", ("Equality", *names, 1), condition))
+    return condition
 
 
 def _same_to_rounding(result: object, expected: object) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxcompress.formats.packing import CPU
-from fxcompress.graph.nodes import is_written, share_memory
+from fxcompress.graph.nodes import is_written, op_of, share_memory
 
 aten = torch.ops.aten
 
@@ -81,6 +81,12 @@ class Constants:
         if content not in self._by_content:
             self._by_content[content] = self.add(tensor, name)
         return self._by_content[content]
+
+    def replace(self, key: str, values: Tensor) -> None:
+        """Give a tensor other values, of any shape. The model's copy holds the same object, so it changes too."""
+        self.tensors[key].data = values
+        self._borrowed.discard(key)
+        self.on_the_gpu.pop(key, None)
 
     def value(self, key: str, device: torch.device = CPU) -> Tensor:
         if key in self.on_the_gpu and self.on_the_gpu[key].device == device:
@@ -153,7 +159,7 @@ class Constant:
 
 
 def is_static_view(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", node.target) in _VIEWS and len(node.all_input_nodes) == 1
+    return op_of(node) in _VIEWS and len(node.all_input_nodes) == 1
 
 
 def as_constant(node: object, constants: Constants) -> Constant | None:

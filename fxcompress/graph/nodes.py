@@ -1,7 +1,7 @@
 """Questions about fx nodes."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,12 @@ def op_name(target: Any) -> str:
     """Such as "aten.linear" or "getitem"."""
     packet = getattr(target, "overloadpacket", target)
     return str(packet) if isinstance(packet, OpOverloadPacket) else getattr(target, "__name__", str(target))
+
+
+def op_of(node: Any) -> Any:
+    """A call's op, whichever overload it is. None for anything that is not a call."""
+    is_call = isinstance(node, Node) and node.op == "call_function"
+    return getattr(node.target, "overloadpacket", node.target) if is_call else None
 
 
 def fake(node: Node) -> Any:
@@ -40,6 +46,11 @@ def defaults(target: Any) -> dict[str | int, Any]:
 def arguments(node: Node) -> dict[str | int, Any]:
     """Every argument of a call, with defaults filled in."""
     return defaults(node.target) | by_name(node.target, node.args, node.kwargs)
+
+
+def operands(node: Node) -> Sequence[Any]:
+    """The positional arguments, for code that knows from the op which of them are nodes."""
+    return node.args
 
 
 def writes(node: Node) -> bool:
@@ -75,18 +86,49 @@ def aliases(node: Node) -> Iterator[Node]:
         pending += [user for user in current.users if user.target is operator.getitem or any(_aliasing(user, current))]
 
 
+def base_of(node: Node) -> Node:
+    """The node that made the memory of which this one may be a view."""
+    while sources := [
+        each for each in node.all_input_nodes if node.target is operator.getitem or any(_aliasing(node, each))
+    ]:
+        node = sources[0]
+    return node
+
+
+def writers(node: Node) -> list[Node]:
+    """The calls that may change this tensor in place, directly or through a view of it."""
+    return [
+        user
+        for alias in aliases(node)
+        for user in alias.users
+        if writes(user) and (not isinstance(user.target, OpOverload) or any(a.is_write for a in _aliasing(user, alias)))
+    ]
+
+
+def changes_after(node: Node, reader: Node) -> bool:
+    """Whether a tensor's memory may be written to once `reader` has run."""
+    return any(writer > reader for writer in writers(base_of(node)))
+
+
+def ancestors(node: Node, stop: Callable[[Node], bool] = lambda _: False) -> set[Node]:
+    """The node, and the tensors that it is computed from. The inputs of a node that meets `stop` are left out."""
+    found, pending = {node}, [node]
+    while pending:
+        current = pending.pop()
+        inputs = [] if stop(current) else current.all_input_nodes
+        new = [each for each in inputs if each not in found and not isinstance(fake(each), torch.SymInt)]
+        found.update(new)
+        pending += new
+    return found
+
+
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Also for tensors without data."""
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def is_written(node: Node) -> bool:
-    """Whether the graph may change this tensor in place, directly or through a view."""
-    return any(
-        writes(user) and (not isinstance(user.target, OpOverload) or any(a.is_write for a in _aliasing(user, alias)))
-        for alias in aliases(node)
-        for user in alias.users
-    )
+    return bool(writers(node))
 
 
 def attributes(module: torch.fx.GraphModule) -> dict[str, torch.Tensor]:

@@ -16,6 +16,8 @@ from fxcompress.graph.nodes import attributes, is_written
 from fxcompress.graph.tracing import copies
 
 Observers = Mapping[Node, Sequence[Callable[[Tensor], None]]]
+Taps = Mapping[Node, Callable[..., None]]
+"""These get a call's arguments, where observers get its result."""
 
 _PROBE_BATCH, _PROBE_LENGTH = 4, 64
 _INDEX_TYPES = (torch.int64, torch.int32)
@@ -24,14 +26,17 @@ _INDEX_TYPES = (torch.int64, torch.int32)
 class Observed(Interpreter):
     """Neither the inputs nor the model's state change when it runs."""
 
-    def __init__(self, module: GraphModule, constants: Constants, observers: Observers, device: torch.device) -> None:
+    def __init__(
+        self, module: GraphModule, constants: Constants, observers: Observers, taps: Taps, device: torch.device
+    ) -> None:
         # Weights are fetched one at a time, as the run reaches them.
         copy = module if device == CPU else on_device(module, device, attributes(module))
         super().__init__(copy)
         self.extra_traceback = False
         self._constants, self._device = constants, device
-        pairs = zip(module.graph.nodes, copy.graph.nodes, strict=True)
-        self.observers = {new: observers[old] for old, new in pairs if old in observers}
+        copied = dict(zip(module.graph.nodes, copy.graph.nodes, strict=True))
+        self.observers = {copied[node]: each for node, each in observers.items()}
+        self._taps = {copied[node]: each for node, each in taps.items()}
 
     def run_node(self, node: Node) -> Any:
         if node.op == "get_attr" and node.target in self._constants.tensors:
@@ -41,6 +46,8 @@ class Observed(Interpreter):
             value = super().run_node(node)
         for observer in self.observers.get(node, ()):
             observer(value)
+        if node in self._taps:
+            self._taps[node](*self.fetch_args_kwargs_from_env(node)[0])
         return value
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -51,7 +58,7 @@ class Observed(Interpreter):
     def observe(self, tensors: Sequence[Tensor], may_fail: bool = False) -> None:
         """On a GPU, an index out of range cannot be recovered from. With `may_fail`, the CPU tries each one first."""
         self._rehearses = may_fail and self._device != CPU
-        if self.observers:
+        if self.observers or self._taps:
             self.run(*copies(tensors, self._device))
 
 

@@ -1,29 +1,34 @@
 """Rules, and the driver that makes every edit to a graph."""
 
+import functools
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverloadPacket
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxcompress.errors import RuleError
 from fxcompress.graph.constants import Constant, Constants
 from fxcompress.graph.nodes import fake, is_written, module_of, op_name, share_memory, writes
-from fxcompress.graph.patterns import Match, OpCall, Pattern, captured_names, ops_of
-from fxcompress.graph.tracing import size_oblivious
+from fxcompress.graph.patterns import Match, OpCall, Pattern, call, captured_names, ops_of
+from fxcompress.graph.prediction import predict, same_sizes
 
 _MOST_SWEEPS = 16
 _MOST_GROWTH = 128
+_SIZE_FUNCTIONS = {
+    **{"Add": operator.add, "Mul": operator.mul, "Min": torch.sym_min, "Max": torch.sym_max},
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+}
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ def _describe(value: Any) -> str:
 def same_shape_and_type(old: Any, new: Any) -> bool:
     if not isinstance(old, Tensor) or not isinstance(new, Tensor):
         return isinstance(old, Tensor) == isinstance(new, Tensor)
-    return old.dtype == new.dtype and old.ndim == new.ndim and statically_known_true(sym_eq(old.shape, new.shape))
+    return old.dtype == new.dtype and same_sizes(old.shape, new.shape)
 
 
 class _Editor:
@@ -157,6 +162,8 @@ class _Editor:
             return part.node
         if isinstance(part, list | tuple):
             return [self._build(item, rule, old) for item in part]
+        if isinstance(part, torch.SymInt):
+            return self._build(self._size_as_call(part), rule, old)
         if isinstance(part, Tensor):
             key = self._constants.intern(part, f"{module_of(old)}.{rule.name}".lstrip("."))
             tensor = self._constants.tensors[key]
@@ -175,20 +182,30 @@ class _Editor:
         try:
             if isinstance(op, OpOverloadPacket):
                 op = getattr(op, torch._C._jit_resolve_packet(op._qualified_op_name, *fake_args, **fake_kwargs))
-            value = self._predict(op, fake_args, fake_kwargs)
+            value = predict(self._fake_mode, op, fake_args, fake_kwargs)
         except Exception as error:
             raise RuleError(f"{rule.name} made an invalid call of {op_name(op)} for {old.name}: {error}") from error
         node = self._graph.call_function(op, args, kwargs, name=op_name(op).rpartition(".")[2])
         node.meta.update(val=value, module=module_of(old))
         return node
 
-    def _predict(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        # Shape functions branch on sizes to work out strides. That must not narrow the sizes that the graph takes.
-        environment = self._fake_mode.shape_env
-        no_guards = environment.suppress_guards() if environment else nullcontext()
-        # The Python dispatcher is the one that export uses. Some C++ forms of ops take no symbolic sizes.
-        with self._fake_mode, enable_python_dispatcher(), size_oblivious(), no_guards:
-            return op(*args, **kwargs)
+    def _size_as_call(self, size: torch.SymInt) -> Any:
+        """A symbolic size as arithmetic on the sizes of the graph's inputs."""
+        inputs = self._graph.find_nodes(op="placeholder")
+        axes = [(node, axis, each) for node in inputs for axis, each in enumerate(fake(node).shape)]
+        reads = {
+            each.node.expr: call(torch.ops.aten.sym_size.int, node, axis)
+            for node, axis, each in reversed(axes)
+            if isinstance(each, torch.SymInt)
+        }
+
+        def convert(expression: Any) -> Any:
+            if expression in reads or expression.is_Integer:
+                return reads.get(expression) or int(expression)
+            function = _SIZE_FUNCTIONS[type(expression).__name__]
+            return functools.reduce(functools.partial(call, function), map(convert, expression.args))
+
+        return convert(size.node.expr)
 
     def _erase(self, root: Node) -> None:
         """Remove a node, and whatever only it needed."""

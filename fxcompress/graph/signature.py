@@ -1,6 +1,6 @@
 """The calls for which a captured graph is right."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,12 @@ class Signature:
 
     def admits(self, sizes: Mapping[str, int]) -> bool:
         return all(holds(condition, sizes) for condition in self.conditions)
+
+    def resized(self, change: Callable[[int, int], int]) -> Mapping[str, int]:
+        """Other sizes, from each traced one and its rank among them; or the traced ones, if those are not admitted."""
+        ranks = sorted(set(self.sizes.values()))
+        sizes = {name: change(size, ranks.index(size)) for name, size in self.sizes.items()}
+        return sizes if self.admits(sizes) else self.sizes
 
     def sizes_of(self, tensors: Sequence[Tensor]) -> dict[str, int]:
         return {

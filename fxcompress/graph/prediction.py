@@ -1,0 +1,62 @@
+"""The shape and type that a replacement will have, and questions about symbolic sizes."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import FloorDiv
+
+from fxcompress.graph.nodes import fake
+from fxcompress.graph.patterns import OpCall
+from fxcompress.graph.tracing import size_oblivious
+
+Size = int | torch.SymInt
+
+
+def predict(mode: FakeTensorMode, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    # Shape functions branch on sizes to work out strides. That must not narrow the sizes that the graph takes.
+    no_guards = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    # The Python dispatcher is the one that export uses. Some C++ forms of ops take no symbolic sizes.
+    with mode, enable_python_dispatcher(), size_oblivious(), no_guards:
+        return op(*args, **kwargs)
+
+
+def fake_of(part: Any) -> Any:
+    """Like `fake`, also for a call over nodes that is not in the graph yet."""
+    if isinstance(part, list | tuple):
+        return [fake_of(item) for item in part]
+    if not isinstance(part, OpCall):
+        return fake(part) if isinstance(part, Node) else part
+    args, kwargs = fake_of(part.args), {name: fake_of(value) for name, value in part.kwargs.items()}
+    return predict(detect_fake_mode(args) or FakeTensorMode(), part.op, args, kwargs)
+
+
+def same_size(first: Size, second: Size) -> bool:
+    """For every input that the graph takes. The -1 of a view leaves sizes such as (n * n) // n."""
+    difference = first - second
+    if isinstance(difference, int):
+        return difference == 0
+    if statically_known_true(difference == 0):
+        return True
+    exact = difference.node.expr.replace(FloorDiv, _exact_quotient)
+    return bool(sympy.expand(exact) == 0)
+
+
+def _exact_quotient(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
+    quotient = sympy.cancel(dividend / divisor)
+    return quotient if quotient.is_integer else FloorDiv(dividend, divisor)
+
+
+def same_sizes(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(same_size, first, second))
+
+
+def is_one(size: Size) -> bool:
+    return same_size(size, 1)
