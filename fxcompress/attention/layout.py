@@ -139,7 +139,7 @@ class Layout:
 
     def text_for(self, heads: int, length: int) -> str:
         """The layout as the attention op takes it."""
-        if heads != self.heads and self.pattern.period(self.heads * heads if self.heads == 1 else self.heads) > 1:
+        if heads != self.heads and not self.pattern.is_uniform:
             raise ValueError(f"the layout has {self.heads} heads, and the attention has {heads}")
         return (self._function(ceil_div(max(length, 1), self.block)) if self._function else self)._text
 

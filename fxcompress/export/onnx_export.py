@@ -1,6 +1,8 @@
 """`export_onnx`: write the file, run it, and keep it only if it agrees with the module."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -23,6 +25,7 @@ from fxcompress.graph.nodes import attributes, is_written
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import Signature
 from fxcompress.graph.tracing import copies
+from fxcompress.kernels.attention_call import AttentionCall
 from fxcompress.module import TRACING, CompiledModule
 from fxcompress.placement import placed
 from fxcompress.report import human_bytes
@@ -30,6 +33,7 @@ from fxcompress.report import human_bytes
 _FLOAT_TOLERANCE = 1e-3
 _ROUNDING_TOLERANCE = 0.02
 _NOISE_MARGIN = 3
+_CHECKED_BLOCKS = 6, 3
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,25 @@ def _checks(signature: Signature) -> Iterator[list[Tensor]]:
         if traced and signature.admits(sizes):
             yield signature.sample(sizes)
             return
+
+
+def _long_check(program: Program) -> Iterator[list[Tensor]]:
+    """A short input fills every block of a layout, so it would show nothing of sparse attention."""
+    ops = program.module.graph.find_nodes(op="call_function", target=kernels.sparse_attention)
+    signature, blocks = program.signature, [AttentionCall(*node.args).block for node in ops]
+    of_tokens = {signature.sizes.get(spec.shape[-1]) for spec in signature.tensors if spec.vocabulary and spec.shape}
+    likeliest_lengths = sorted(set(signature.sizes.values()), key=lambda size: (size in of_tokens, size), reverse=True)
+    for count, length in itertools.product(_CHECKED_BLOCKS, likeliest_lengths if blocks else ()):
+        longer = max(length, count * max(blocks) - 3)
+        sizes = {
+            name: longer if size == length else min(size, 2) if of_tokens else size
+            for name, size in signature.sizes.items()
+        }
+        if signature.admits(sizes):
+            with contextlib.suppress(IndexError, RuntimeError, ValueError):  # too long for a position table or a mask
+                program.run_flat(signature.sample(sizes))
+                yield signature.sample(sizes)
+                return
 
 
 def _errors(results: Sequence[Sequence[Any]], expected: Sequence[Sequence[Any]]) -> list[float]:
@@ -145,7 +168,11 @@ def export_onnx(
     for node in program.module.graph.find_nodes(op="get_attr"):
         if node.target in tensors_read and is_written(node):
             raise ExportError(f"The model changes {node.target} as it runs, and an ONNX file keeps no state.")
-    checks = [*_checks(program.signature), *([[*map(_widen, copies(call.leaves))]] if call else [])]
+    checks = [
+        *_checks(program.signature),
+        *_long_check(program),
+        *([[*map(_widen, copies(call.leaves))]] if call else []),
+    ]
     inputs, outputs = _value_names(program)
     with staging(path.parent) as stage:
         try:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fxcompress import kernels
+from fxcompress.export.onnx_attention import sparse_attention
 from fxcompress.export.onnx_forms import OPSET, translations
 from fxcompress.graph.program import Program
 from fxcompress.graph.sizes import describe
@@ -62,13 +63,14 @@ def write(program: Program, input_names: Sequence[str], output_names: Sequence[s
             input_names=input_names,
             output_names=output_names,
             opset_version=OPSET,
-            custom_translation_table=translations(packed, tables),
+            custom_translation_table=translations(packed, tables) | {kernels.sparse_attention: sparse_attention},
             optimize=False,
             verbose=False,
         )
     assert converted is not None
     model = converted.model
     ir.passes.Sequential(
+        ir_passes.NameFixPass(),  # the body of a loop numbers its values afresh
         ir_passes.RemoveUnusedNodesPass(),
         ir_passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         ir_passes.DeduplicateInitializersPass(),

@@ -77,8 +77,8 @@ def _tile_ranges(sparsity: Sparsity, period: int, region: Region, rows: np.ndarr
     block, height, width = sparsity.pattern.block, region.height, region.width
     count = np.array(sparsity.count(ceil_div(region.end_row * height, block), ceil_div(region.columns * width, block)))
     sparsity.pattern.check_reaches(int(count))
-    frame = np.zeros((period, rows.size, 1), dtype=np.int64)
-    spans = [np.broadcast_arrays(*span, frame) for span in sparsity.spans(period, rows * height // block, count)]
+    heads = np.arange(period).reshape(-1, 1, 1)
+    spans = [np.broadcast_arrays(*span, heads, rows) for span in sparsity.spans(heads, rows * height // block, count)]
     starts, ends = (np.concatenate([span[side] for span in spans], axis=2) * (block // width) for side in (0, 1))
     ends = np.minimum(ends, region.columns)
     if region.before is not None:

@@ -85,19 +85,28 @@ class BlockPattern(Settings):
         used = self.model_dump(mode="json", include=set(_KEYS.get(self.mode, ())), exclude_defaults=True)
         return {"mode": self.mode, "block": self.block, **used}
 
+    @property
+    def _cycle(self) -> int | None:
+        """After how many heads the blocks repeat. None if they never do."""
+        if self.mode == "per_head":
+            return len(self.patterns) if all(pattern.is_uniform for pattern in self.patterns) else None
+        if self.uses("seed") and self.num_random_blocks and self.different_layout_per_head:
+            return None
+        cycles = {"fixed": self.num_different_global_patterns, "custom": len(self.spans), "lines": len(self.diagonals)}
+        return cycles.get(self.mode, 1)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all heads have the same blocks."""
+        return self._cycle == 1
+
     def period(self, heads: int) -> int:
         """Head h has the blocks of head h % period. It divides `heads`."""
-        listed = len(self.spans) if self.mode == "custom" else len(self.diagonals) if self.mode == "lines" else 1
-        if listed not in (1, heads):
-            raise ValueError(f"the layout has {listed} heads, and the attention has {heads}")
-        if self.mode == "per_head":
-            is_cyclic = max(pattern.period(heads) for pattern in self.patterns) == 1
-            listed = len(self.patterns) if is_cyclic else heads
-        elif self.mode == "fixed":
-            listed = self.num_different_global_patterns
-        elif self.uses("seed") and self.num_random_blocks and self.different_layout_per_head:
-            listed = heads
-        return heads if heads % listed else listed
+        if self.mode in ("custom", "lines") and self._cycle not in (1, heads):
+            raise ValueError(f"the layout has {self._cycle} heads, and the attention has {heads}")
+        for pattern in self.patterns if self.mode == "per_head" else ():
+            pattern.period(heads)
+        return self._cycle if self._cycle and heads % self._cycle == 0 else heads
 
     def check_reaches(self, blocks: int) -> None:
         """Only a mask has a greatest length."""

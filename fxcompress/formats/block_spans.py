@@ -50,9 +50,9 @@ class Sparsity(NamedTuple):
         """The number of blocks that the layout is built for."""
         return np.maximum(key_blocks, 1 if self.role == "cross" else end_row)
 
-    def spans(self, period: int, rows: Array, count: Array) -> list[Span]:
+    def spans(self, heads: Array, rows: Array, count: Array) -> list[Span]:
         rows = np.minimum(rows, count - 1) if self.role == "cross" else rows
-        return list(_spans(self.pattern, Grid(np.arange(period).reshape(-1, 1, 1), rows, count, self.role == "causal")))
+        return list(_spans(self.pattern, Grid(heads, rows, count, self.role == "causal")))
 
 
 def _spans(pattern: BlockPattern, grid: Grid) -> Iterator[Span]:

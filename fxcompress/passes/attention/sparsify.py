@@ -136,7 +136,7 @@ class Sparsifier:
             standing = standing._replace(offset=next(offsets, 0))
         lowering, pattern = lowered(root, site, standing), self._pattern(steps[0], name)
         try:
-            pattern.period(int(lowering.heads))
+            pattern.period(1 if pattern.is_uniform else int(lowering.heads))
         except ValueError as error:
             raise PlanError(f"{name}: {error}.") from None
         role: Role = (
