@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fxcompress.kernels.cpu import embedding, linear, targets
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -28,10 +30,32 @@ def gpu(request, monkeypatch, tmp_path_factory):
     pytest.importorskip("triton")
     from simulated_gpu import simulated_gpu
 
-    from fxcompress.kernels.cuda import linear, tilings, tuning
+    from fxcompress.kernels.cuda import attention_work, tilings, tuning
+    from fxcompress.kernels.cuda.linear import problem_of
 
-    for cache in (tilings.gpu_of, linear.problem_of, tuning.tiling_for):
+    for cache in (tilings.gpu_of, problem_of, tuning.tiling_for, attention_work._work):
         cache.cache_clear()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
     with contextlib.nullcontext() if torch.cuda.is_available() else simulated_gpu(getattr(request, "param", (9, 0))):
         yield torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module", params=[target.name for target in targets.runnable_targets()])
+def target(request):
+    def forget():
+        for cache in (targets.host_target, linear._launch, embedding._launch):
+            cache.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FXCOMPRESS_CPU", request.param)
+        forget()
+        assert targets.host_target().name == request.param
+        yield
+    forget()
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -14,12 +14,14 @@ from unittest import mock
 
 import torch
 import triton
+from random_attention import random_call
 from simulated_gpu import properties
 from triton.backends.compiler import GPUTarget
 
 from fxcompress.formats.fragments import layout_of
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.kernels.cuda import embedding, routes, tilings
+from fxcompress.kernels.cuda import attention, embedding, routes, tilings
+from fxcompress.kernels.cuda.attention_work import default_tiling
 
 CASES = [
     ("8192x8192 int4/128", "float", torch.bfloat16),
@@ -31,6 +33,16 @@ CASES = [
     ("50257x3080 int8 asymmetric balanced", "int8", torch.float32),
     ("8192x8192 int8/48 asymmetric", "float", torch.bfloat16),
     ("8192x8192 fp8/64", "float", torch.bfloat16),
+]
+_BF16 = {"dtype": torch.bfloat16, "sizes": (64, 64)}
+_CAUSAL = {"reach": (0, None, 0), "padding": "bool", "heads": (4, 2)}
+ATTENTION_CASES = [
+    *({**_BF16, "block": block} for block in (16, 32, 64, 128)),
+    *({**_CAUSAL, "dtype": torch.float16, "sizes": (128, 128), "block": block} for block in (16, 128)),
+    {**_BF16, **_CAUSAL, "block": 64, "queries": 1, "reach": (4095, None, 0)},
+    {**_BF16, "block": 64, "bias": "float", "padding": "float"},
+    {**_BF16, "block": 64, "sizes": (256, 256)},
+    {"dtype": torch.float32, "sizes": (64, 64), "block": 64, "padding": "bool"},
 ]
 
 
@@ -56,13 +68,36 @@ def describe(kernel):
     }
 
 
-def builds(capability):
+def linear_launches(gpu):
+    for text, activations, dtype in CASES:
+        format = WeightFormat.parse(text)
+        weight, bias = torch.empty(layout_of(format).shape, dtype=torch.int32), torch.empty(format.rows, dtype=dtype)
+        for tokens in sorted(set(map(tilings.token_class, range(1, 10_000)))):
+            problem = tilings.Problem(gpu, format, ActivationFormat.parse(activations), dtype, tokens)
+            yield {"case": f"{text}, {activations}, {tokens}", "type": str(problem.staged_type or dtype)}
+            x = torch.empty(tokens, format.columns, dtype=dtype)
+            routes.run_linear(problem, tilings.candidates(problem)[0], x, weight, bias)
+        embedding.float_rows(weight, layout_of(format), dtype, torch.empty(5, dtype=torch.long))
+
+
+def attention_launches(gpu):
+    for settings in ATTENTION_CASES:
+        call = random_call(**{"queries": 4096, "keys": 4096, "device": "meta"} | settings).for_kernel()
+        yield {"case": str(settings), "type": str(call.query.dtype)}
+        out, statistics = call.results()
+        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=False):
+            attention.run_forward(call, default_tiling(call, gpu, is_backward=False), out, statistics)
+            if call.query.shape[2] > 1:
+                attention.run_backward(call, default_tiling(call, gpu, is_backward=True), out, out, statistics)
+
+
+def builds(family, capability):
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
     with mock.patch("torch.cuda.get_device_properties", return_value=properties(capability)):
         gpu = tilings.gpu_of(torch.device("cuda"))
-    built, launch = {}, triton.JITFunction.run
+    built, labels, launch = {}, {}, triton.JITFunction.run
 
     def build_only(function, *args, **options):
         kernel = launch(function, *args, **options | {"warmup": True})
@@ -70,20 +105,10 @@ def builds(capability):
             built[kernel.hash] = describe(kernel) | labels
 
     with mock.patch.object(triton.JITFunction, "run", build_only), torch.device("meta"):
-        for text, activations, dtype in CASES:
-            format = WeightFormat.parse(text)
-            weight, bias = (
-                torch.empty(layout_of(format).shape, dtype=torch.int32),
-                torch.empty(format.rows, dtype=dtype),
-            )
-            for tokens in sorted(set(map(tilings.token_class, range(1, 10_000)))):
-                problem = tilings.Problem(gpu, format, ActivationFormat.parse(activations), dtype, tokens)
-                tiling = tilings.candidates(problem)[0]
-                labels = {"case": f"{text}, {activations}, {tokens}", "type": str(problem.staged_type or dtype)}
-                routes.run_linear(problem, tiling, torch.empty(tokens, format.columns, dtype=dtype), weight, bias)
-            embedding.float_rows(weight, layout_of(format), dtype, torch.empty(5, dtype=torch.long))
+        for each in {"linear": linear_launches, "attention": attention_launches}[family](gpu):
+            labels.update(each)
     return list(built.values())
 
 
 if __name__ == "__main__":
-    print(json.dumps(builds(tuple(map(int, sys.argv[1].split("."))))))
+    print(json.dumps(builds(sys.argv[1], tuple(map(int, sys.argv[2].split("."))))))

@@ -25,7 +25,7 @@ def run_script(script, *arguments, **settings):
 
 @pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [("8.0", 163, SM_80), ("9.0", 227, SM_90)])
 def test_default_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, shared_kib, instructions):
-    kernels = json.loads(run_script("tests/cuda_builds.py", capability, TRITON_CACHE_DIR=str(tmp_path)))
+    kernels = json.loads(run_script("tests/cuda_builds.py", "linear", capability, TRITON_CACHE_DIR=str(tmp_path)))
     assert {kernel["name"] for kernel in kernels} == {
         "product_kernel",
         "finish_kernel",
@@ -42,7 +42,19 @@ def test_default_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, 
         assert "int4" not in kernel["case"] or not {"I2F", "I2FP"} & set(kernel["loop"]), kernel
 
 
+@pytest.mark.parametrize(("capability", "shared_kib"), [("8.0", 99), ("9.0", 227)])
+def test_attention_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, shared_kib):
+    """The kernels for sm_80 also serve sm_86 and sm_89, which have less shared memory."""
+    kernels = json.loads(run_script("tests/cuda_builds.py", "attention", capability, TRITON_CACHE_DIR=str(tmp_path)))
+    assert {kernel["name"] for kernel in kernels} == {"attention_kernel", "attention_gradient_kernel", "merge_kernel"}
+    assert [kernel for kernel in kernels if kernel["spills"] or kernel["shared"] > shared_kib << 10] == []
+    for kernel in (kernel for kernel in kernels if kernel["name"] != "merge_kernel"):
+        assert "LDGSTS" in kernel["loop"], kernel
+        assert {"HMMA", "HGMMA"} & set(kernel["loop"]), kernel
+    assert any("HGMMA" in kernel["loop"] for kernel in kernels) == (capability == "9.0")
+
+
 def test_the_gpu_check_runs_every_step():
     table = run_script("tools/gpu_check.py", "--simulated")
     assert "FAILED" not in table
-    assert re.search(r"(?s)simulated sm_90.*right.*2\.8x.*0\.75x.*1\.5x.*2\.3x", table)
+    assert re.search(r"(?s)simulated sm_90.*right.*2\.8x.*0\.75x.*1\.5x.*2\.3x.*1\.2x FlexAttention", table)

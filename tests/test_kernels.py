@@ -12,7 +12,6 @@ from random_weights import random_weight
 from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import QuantizedWeight, WeightFormat
 from fxcompress.kernels import quantized_embedding, quantized_linear, reference
-from fxcompress.kernels.cpu import embedding, linear, targets
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 SCHEMES = [
@@ -27,27 +26,6 @@ SCHEMES = [
     ("fp8", "fp8", torch.float32),
     ("fp8/48 balanced", "fp8/48", torch.bfloat16),
 ]
-
-
-@pytest.fixture(scope="module", params=[target.name for target in targets.runnable_targets()])
-def target(request):
-    def forget():
-        for cache in (targets.host_target, linear._launch, embedding._launch):
-            cache.cache_clear()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FXCOMPRESS_CPU", request.param)
-        forget()
-        assert targets.host_target().name == request.param
-        yield
-    forget()
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def assert_matches_reference(*arguments):

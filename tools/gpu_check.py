@@ -18,14 +18,17 @@ _SECONDS = 420
 """No step starts later than this, so that the table is printed within 8 minutes."""
 
 
-def run(small: bool) -> bool:
+def run(small: bool, only: str) -> bool:
     """Whether all steps ran and gave right results. A missed speed target is shown, but is no failure."""
+    import gpu_attention
     import gpu_steps
     import torch
 
     table, passed = Table("step", "measured", "target", "", box=None), True
     deadline = time.monotonic() + _SECONDS
-    for name, step in gpu_steps.steps(gpu_steps.SMALL if small else gpu_steps.FULL):
+    for name, step in (*gpu_steps.steps(gpu_steps.SMALL if small else gpu_steps.FULL), *gpu_attention.steps(small)):
+        if only not in name:
+            continue
         try:
             if time.monotonic() > deadline:
                 raise TimeoutError("not run, for lack of time")
@@ -46,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--simulated", action="store_true")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the steps whose names hold this text")
     options = parser.parse_args()
     sys.path.insert(0, str(Path(__file__).parents[1]))  # so that a clone works without being installed
     with contextlib.ExitStack() as stack:
@@ -59,7 +63,7 @@ def main() -> None:
 
             if not torch.cuda.is_available():
                 sys.exit("There is no CUDA GPU here. --simulated runs the steps without one.")
-        sys.exit(0 if run(options.small or options.simulated) else 1)
+        sys.exit(0 if run(options.small or options.simulated, options.only) else 1)
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def _weight(text: str) -> Tensor:
     return pack(random_weight(WeightFormat.parse(text), GPU))
 
 
-def _require(condition: bool, fault: str) -> None:
+def require(condition: bool, fault: str) -> None:
     if not condition:
         raise AssertionError(fault)
 
@@ -93,12 +93,12 @@ def check_scheme(sizes: Sizes, scheme: str, activations: str, dtype: torch.dtype
     for tokens in sizes.checked_tokens:
         arguments = _random(tokens, parsed.columns, dtype=dtype), weight, _random(parsed.rows, dtype=dtype)
         expected = reference.quantized_linear(*arguments, format, activations)
-        _require(agrees(quantized_linear(*arguments, format, activations), expected), f"wrong at {tokens} tokens")
+        require(agrees(quantized_linear(*arguments, format, activations), expected), f"wrong at {tokens} tokens")
     problem = linear.problem_of(arguments[0].shape, dtype, GPU, format, activations)
     split = tilings.candidates(problem._replace(tokens=16))[0]._replace(parts=3)
-    _require(agrees(routes.run_linear(problem, split, *arguments), expected), "wrong when split")
+    require(agrees(routes.run_linear(problem, split, *arguments), expected), "wrong when split")
     lookup = torch.randint(parsed.rows, (3, 7), device=GPU), weight, format, dtype
-    _require(torch.equal(quantized_embedding(*lookup), reference.quantized_embedding(*lookup)), "wrong embedding")
+    require(torch.equal(quantized_embedding(*lookup), reference.quantized_embedding(*lookup)), "wrong embedding")
     return "right", "", True
 
 
@@ -106,7 +106,7 @@ def check_huge(sizes: Sizes) -> Result:
     tokens, rows = sizes.huge
     format, x = f"{rows}x64 int8", _random(tokens, 64, dtype=BF16)
     arguments = _weight(format), None, format, "int8"
-    _require(agrees(quantized_linear(x, *arguments)[-9:], reference.quantized_linear(x[-9:], *arguments)), "wrong")
+    require(agrees(quantized_linear(x, *arguments)[-9:], reference.quantized_linear(x[-9:], *arguments)), "wrong")
     return "right", "", True
 
 
@@ -124,9 +124,9 @@ def check_modes(sizes: Sizes, simulated: bool) -> Result:
         replayed = tied(indices)
     indices += 9
     graph.replay()
-    _require(torch.equal(replayed, tied(indices)), "wrong in a CUDA graph")
+    require(torch.equal(replayed, tied(indices)), "wrong in a CUDA graph")
     if not simulated:
-        _require(torch.equal(torch.compile(tied, fullgraph=True)(indices), replayed), "wrong under torch.compile")
+        require(torch.equal(torch.compile(tied, fullgraph=True)(indices), replayed), "wrong under torch.compile")
     return "right" + " (torch.compile needs a real GPU)" * simulated, "", True
 
 
@@ -164,7 +164,7 @@ def race(sizes: Sizes, scheme: str, activations: str, tokens: int, targets: dict
     with linear.Tuning():
         tuned = ours(weight)
     expected = reference.quantized_linear(x, weight, None, format, activations)
-    _require(agrees(tuned, expected) and agrees(default(weight), expected), "wrong")
+    require(agrees(tuned, expected) and agrees(default(weight), expected), "wrong")
     seconds, default_seconds = seconds_per_call(ours, weight), seconds_per_call(default, weight)
     ratios = {peer: _peer_seconds(peer, x) / seconds for peer in targets}
     figures = [
@@ -184,13 +184,13 @@ def decode(sizes: Sizes) -> Result:
     compiling = time.perf_counter() - start
     expected = small.tune(*inputs)
     likeness = float(F.cosine_similarity(expected.float(), model(*inputs).float()))
-    _require(likeness > 0.5, f"the logits have a cosine of {likeness:.2f} to the original's")
+    require(likeness > 0.5, f"the logits have a cosine of {likeness:.2f} to the original's")
     ours, theirs = (
         triton.testing.do_bench_cudagraph(functools.partial(each, *inputs), 50, return_mode="median")
         for each in (small, model)
     )
     small.use_cuda_graphs()
-    _require(all(torch.equal(small(*inputs), expected) for _ in range(3)), "a replay differs from a plain call")
+    require(all(torch.equal(small(*inputs), expected) for _ in range(3)), "a replay differs from a plain call")
     figures = f"{ours:.2f} ms a token, {theirs / ours:.2f}x bf16, cosine {likeness:.3f}, compiled in {compiling:.0f} s"
     return figures, f"{DECODE_TARGET}x bf16", theirs / ours >= DECODE_TARGET
 

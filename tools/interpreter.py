@@ -84,6 +84,11 @@ def _patch_tensor(tensor: type, scope: Any, original: Any = interpreter._patch_l
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
+
+
 @contextlib.contextmanager
 def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callable[..., None]) -> Iterator[None]:
     """`on_the_host` gives the memory behind a kernel's argument. `launch` is handed a function that runs the kernel."""
@@ -115,9 +120,7 @@ def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callab
         arguments = [on_the_host(each) if isinstance(each, Tensor) else each for each in args]
 
         def start() -> None:
-            spans[:] = [
-                (each.data_ptr(), each.data_ptr() + each.nbytes) for each in arguments if isinstance(each, Tensor)
-            ]
+            spans[:] = [_span(each) for each in arguments if isinstance(each, Tensor)]
             builder = interpreter.interpreter_builder
             settings = dataclasses.replace(builder.options, debug=options.get("debug", False), sanitize_overflow=False)
             with np.errstate(all="ignore"), mock.patch.object(builder, "options", settings):

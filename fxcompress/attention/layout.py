@@ -39,7 +39,8 @@ class Layout:
         most_tokens = MOST_BLOCKS * self.block
         if not 0 < operator.index(self.heads) <= _MOST_HEADS or not 0 < operator.index(self.length) <= most_tokens:
             raise PlanError(
-                f"A layout has 1 to {_MOST_HEADS} heads and 1 to {most_tokens} tokens, not {self.heads} and {self.length}."
+                f"A layout has 1 to {_MOST_HEADS} heads and 1 to {most_tokens} tokens, "
+                f"not {self.heads} and {self.length}."
             )
         self.pattern.period(self.heads)
         self.pattern.check_reaches(self.count)

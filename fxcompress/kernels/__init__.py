@@ -1,5 +1,5 @@
 """Registered ops. Importing this package puts them in `torch.ops.fxcompress`."""
 
-from fxcompress.kernels.ops import quantized_embedding, quantized_linear, sparse_attention
+from fxcompress.kernels.ops import quantized_embedding, quantized_linear, sparse_attention, sparse_attention_backward
 
-__all__ = ["quantized_embedding", "quantized_linear", "sparse_attention"]
+__all__ = ["quantized_embedding", "quantized_linear", "sparse_attention", "sparse_attention_backward"]

@@ -79,8 +79,8 @@ class AttentionCall(NamedTuple):
             raise TypeError(f"query, key and value need one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
         if not query.ndim == key.ndim == value.ndim == 4 or not self._shapes_agree():
             raise ValueError(
-                "query, key and value must be [batch, heads, queries, size], [batch, key heads, keys, size] and [batch, "
-                f"key heads, keys, value size], not {', '.join(str(list(each.shape)) for each in self[:3])}"
+                "query, key and value must be [batch, heads, queries, size], [batch, key heads, keys, size] and "
+                f"[batch, key heads, keys, value size], not {', '.join(str(list(each.shape)) for each in self[:3])}"
             )
         if not (0 < query.shape[3] <= LARGEST_HEAD and 0 < value.shape[3] <= LARGEST_HEAD):
             raise ValueError(f"heads can have sizes of 1 to {LARGEST_HEAD}, not {query.shape[3]} and {value.shape[3]}")

@@ -161,7 +161,7 @@ class _Tiles:
 
 class Forward(_Tiles):
     def emit(self, item: Value) -> None:
-        code, given, variant, lanes = self.code, self.given, self.variant, self.lanes
+        given, variant, lanes = self.given, self.variant, self.lanes
         line = item // given["rows"]
         self.start_row(line // given["heads"], line % given["heads"], item % given["rows"])
         sums, factors = self.matrix(variant.height, self.value_size), self.matrix(1, variant.height)
