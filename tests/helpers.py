@@ -75,7 +75,13 @@ def tokens(*shape, vocabulary=200):
     return torch.randint(vocabulary, shape)
 
 
-def data_file(name):
+def shared_file(name):
     if "FXCOMPRESS_DATA" not in os.environ:
         pytest.skip("FXCOMPRESS_DATA does not name the folder of evaluation data")
-    return Path(os.environ["FXCOMPRESS_DATA"]) / "data" / name
+    return Path(os.environ["FXCOMPRESS_DATA"]) / name
+
+
+def token_mask(layout):
+    """Bool [heads, tokens, tokens]."""
+    tokens = torch.arange(layout.length) // layout.block
+    return layout.blocks()[:, tokens[:, None], tokens]

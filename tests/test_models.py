@@ -6,7 +6,7 @@ import pytest
 import real_models as zoo
 import torch
 import torch.nn.functional as F
-from helpers import data_file, op_names, relative_error
+from helpers import shared_file, op_names, relative_error
 from real_models import inputs_for, load_model, load_tokenizer
 from torch import nn
 
@@ -108,7 +108,7 @@ def test_a_half_precision_model(tmp_path, dtype):
 
 
 def test_int8_keeps_sst2_accuracy():
-    with data_file("sst2/dev.tsv").open() as file:
+    with shared_file("data/sst2/dev.tsv").open() as file:
         rows = sorted(
             csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE), key=lambda row: len(row["sentence"])
         )
@@ -129,7 +129,7 @@ def test_int8_keeps_sst2_accuracy():
 @pytest.mark.parametrize(("name", "float_perplexity"), [(zoo.GPT2, 30.63), (zoo.SMOLLM2, 16.55)])
 @pytest.mark.parametrize(("plan", "allowed"), [("int8", 1.03), ("int4", 1.3), ("fp8", 1.05)])
 def test_perplexity_without_calibration(name, float_perplexity, plan, allowed):
-    text, tokenizer = data_file("wikitext2/valid.txt").read_text()[:30_000], load_tokenizer(name)
+    text, tokenizer = shared_file("data/wikitext2/valid.txt").read_text()[:30_000], load_tokenizer(name)
     windows = tokenizer(text, return_tensors="pt").input_ids[0, :4096].view(8, 512)
     example = {"input_ids": tokenizer("Hello", return_tensors="pt").input_ids, "use_cache": False}
     small = fxcompress.compile(load_model(name), plan, example_inputs=example)

@@ -40,7 +40,9 @@ def default_tiling(call: AttentionCall, gpu: Gpu, is_backward: bool) -> Tiling:
         max(row_bytes // 128, 1).bit_length() - 1 + (call.query.itemsize == 4) + is_backward + (call.bias is not None)
     )
     is_decoding = call.query.shape[2] <= SMALLEST_TILE and not is_backward
-    most = 128 if load <= 1 and gpu.has_warpgroups and not is_backward else 64 if load <= 2 else SMALLEST_TILE
+    most = (
+        128 if load <= 1 and gpu.has_warpgroups and not is_backward else 64 if load <= 2 else 64 // call.query.itemsize
+    )
     own = SMALLEST_TILE if is_decoding or (load and call.block % 64) else math.gcd(call.block, most)
     step = max(SMALLEST_TILE, (64 if own >= 64 else 512 // own) >> max(load - (own == 128), 0))
     # Below 64 tokens Triton would give each warp some of the columns, and softmax would need shared memory.

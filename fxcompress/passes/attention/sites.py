@@ -126,9 +126,8 @@ class _Chain:
             raise Unsupported("its softmax is not over the keys")
         return self._scores(operands(node)[0], node)
 
-    def _check_private(self, node: Node, reader: Node, reason: str) -> None:
-        harmless = (aten.sym_size, aten.amax, aten.max)
-        if any(user is not reader and op_of(user) not in harmless for user in node.users):
+    def _check_private(self, node: Node, reader: Node, reason: str, *harmless: Any) -> None:
+        if any(user is not reader and op_of(user) not in (aten.sym_size, *harmless) for user in node.users):
             raise Unsupported(reason)
         if any(changes_after(each, node) for each in node.all_input_nodes):
             raise Unsupported("the model writes to one of its operands in place")
@@ -144,7 +143,7 @@ class _Chain:
         return dataclasses.replace(site, query=query, key=key, terms=tuple(map(move, site.terms)))
 
     def _scores(self, node: Node, reader: Node) -> Site:
-        self._check_private(node, reader, "the model uses its scores for something else")
+        self._check_private(node, reader, "the model uses its scores for something else", aten.amax, aten.max)
         op, settings = op_of(node), arguments(node)
         if op in PRODUCTS or op == aten.baddbmm:
             return self._product(node)
