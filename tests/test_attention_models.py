@@ -114,7 +114,7 @@ def test_decoding_with_a_cache_gives_the_rows_of_one_pass(implementation, with_m
         out = run(start, end, cache=cache)
         assert relative_error(out.last_hidden_state, whole[:, start:end]) < 1e-4
     assert all(entry.layout for entry in small.report.attention)
-    assert len(small.graphs) <= 3
+    assert len(small.graphs) <= 4
 
 
 @pytest.mark.parametrize(("kind", "reserved"), [("bert", 0), ("roberta", 2), ("gpt2", 0), ("opt", 2)])

@@ -130,6 +130,14 @@ SPELLINGS = {
     "where": (by_hand(lambda self, s, p: torch.where(stored(self, s).bool(), s, torch.full([], LOWEST))), CAUSAL),
     "subtracted": (by_hand(lambda self, s, p: s - 1e9 * (1 - stored(self, s))), CAUSAL),
     "key slopes": (by_hand(lambda self, s, p: self.slopes * positions(s) + s), PADDING),
+    "like the scores": (
+        by_hand(lambda self, s, p: torch.where(torch.ones_like(s).tril() > 0, s, s.new_full([], -1e9))),
+        CAUSAL,
+    ),
+    "as the scores": (
+        by_hand(lambda self, s, p: s.masked_fill_((p == 0)[:, None, None].expand_as(s), LOWEST)),
+        PADDING,
+    ),
     "in place": (filled_in_place, BOTH),
     "heads in the batch": (heads_in_the_batch, PADDING),
     "einsum": (by_einsum, PADDING),
@@ -275,6 +283,17 @@ def test_shared_key_heads_are_not_copied(repeat):
     small = fxcompress.compile(model, SparseAttention(mode="dense"), example_inputs=batch)
     assert not {"aten.repeat_interleave", "aten.expand"} & set(op_names(small))
     assert relative_error(small(*batch), model(*batch)) < 1e-5
+
+
+def test_a_length_that_depends_on_the_data():
+    def forward(self, x, keeps):
+        tokens = self.project(x)[keeps].view(-1, HEADS, SIZE).transpose(0, 1)
+        torch._check(tokens.shape[1] > 1)
+        return scores(tokens, tokens).softmax(-1) @ tokens
+
+    model = Function(forward, project=nn.Linear(SIZE, HEADS * SIZE))
+    batch = torch.randn(90, SIZE), torch.rand(90) > 0.2
+    assert relative_error(fxcompress.compile(model, SparseAttention(mode="dense"))(*batch), model(*batch)) < 1e-5
 
 
 def test_a_half_model_that_upcasts_its_scores():

@@ -6,7 +6,7 @@ import pytest
 import real_models as zoo
 import torch
 import torch.nn.functional as F
-from helpers import shared_file, op_names, relative_error
+from helpers import op_names, relative_error, shared_file
 from real_models import inputs_for, load_model, load_tokenizer
 from torch import nn
 

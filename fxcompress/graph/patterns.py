@@ -1,7 +1,8 @@
 """The pattern language. Matching only reads the graph."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -144,6 +145,10 @@ def captured_names(part: Any) -> set[str]:
         return own | captured_names(vars(part))
     inner = part.values() if isinstance(part, Mapping) else part if isinstance(part, list | tuple) else ()
     return set().union(*map(captured_names, inner))
+
+
+def any_of(patterns: Iterable[Pattern]) -> Pattern:
+    return functools.reduce(_Either, patterns)
 
 
 def var(name: str | None = None) -> Pattern:

@@ -1,6 +1,8 @@
 """The shape and type that a replacement will have, and questions about symbolic sizes."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,15 +11,22 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
 from fxcompress.graph.nodes import fake
-from fxcompress.graph.patterns import OpCall
+from fxcompress.graph.patterns import OpCall, call
 from fxcompress.graph.tracing import size_oblivious
 
 Size = int | torch.SymInt
+
+_SIZE_FUNCTIONS: dict[str, Any] = {
+    **{"Add": operator.add, "Mul": operator.mul, "Min": torch.sym_min, "Max": torch.sym_max},
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+}
 
 
 def predict(mode: FakeTensorMode, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -60,3 +69,23 @@ def same_sizes(first: Any, second: Any) -> bool:
 
 def is_one(size: Size) -> bool:
     return same_size(size, 1)
+
+
+def size_as_call(size: sympy.Expr, graph: Graph) -> Any:
+    """Arithmetic on the sizes of the graph's inputs; failing that, a size of the first tensor that has it."""
+    if size.is_Integer:
+        return int(size)
+    inputs = graph.find_nodes(op="placeholder")
+    if (read := _size_read(size, inputs)) is not None:
+        return read
+    if function := _SIZE_FUNCTIONS.get(type(size).__name__):
+        parts = [size_as_call(each, graph) for each in size.args]
+        if not any(part is None for part in parts):
+            return functools.reduce(functools.partial(call, function), parts)
+    return _size_read(size, graph.nodes)
+
+
+def _size_read(size: sympy.Expr, nodes: Iterable[Node]) -> OpCall | None:
+    axes = ((node, axis) for node in nodes for axis in enumerate(getattr(node.meta.get("val"), "shape", ())))
+    found = ((node, at) for node, (at, each) in axes if isinstance(each, torch.SymInt) and each.node.expr == size)
+    return next((call(torch.ops.aten.sym_size.int, *place) for place in found), None)

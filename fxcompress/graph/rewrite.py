@@ -1,8 +1,6 @@
 """Rules, and the driver that makes every edit to a graph."""
 
-import functools
 import inspect
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,17 +16,11 @@ from torch.fx import GraphModule, Node, map_arg
 from fxcompress.errors import RuleError
 from fxcompress.graph.constants import Constant, Constants
 from fxcompress.graph.nodes import fake, is_written, module_of, op_name, share_memory, writes
-from fxcompress.graph.patterns import Match, OpCall, Pattern, call, captured_names, ops_of
-from fxcompress.graph.prediction import predict, same_sizes
+from fxcompress.graph.patterns import Match, OpCall, Pattern, captured_names, ops_of
+from fxcompress.graph.prediction import predict, same_sizes, size_as_call
 
 _MOST_SWEEPS = 16
 _MOST_GROWTH = 128
-_SIZE_FUNCTIONS = {
-    **{"Add": operator.add, "Mul": operator.mul, "Min": torch.sym_min, "Max": torch.sym_max},
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
-}
 
 
 @dataclass(frozen=True)
@@ -163,7 +155,7 @@ class _Editor:
         if isinstance(part, list | tuple):
             return [self._build(item, rule, old) for item in part]
         if isinstance(part, torch.SymInt):
-            return self._build(self._size_as_call(part), rule, old)
+            return self._build(size_as_call(part.node.expr, self._graph), rule, old)
         if isinstance(part, Tensor):
             key = self._constants.intern(part, f"{module_of(old)}.{rule.name}".lstrip("."))
             tensor = self._constants.tensors[key]
@@ -188,24 +180,6 @@ class _Editor:
         node = self._graph.call_function(op, args, kwargs, name=op_name(op).rpartition(".")[2])
         node.meta.update(val=value, module=module_of(old))
         return node
-
-    def _size_as_call(self, size: torch.SymInt) -> Any:
-        """A symbolic size as arithmetic on the sizes of the graph's inputs."""
-        inputs = self._graph.find_nodes(op="placeholder")
-        axes = [(node, axis, each) for node in inputs for axis, each in enumerate(fake(node).shape)]
-        reads = {
-            each.node.expr: call(torch.ops.aten.sym_size.int, node, axis)
-            for node, axis, each in reversed(axes)
-            if isinstance(each, torch.SymInt)
-        }
-
-        def convert(expression: Any) -> Any:
-            if expression in reads or expression.is_Integer:
-                return reads.get(expression) or int(expression)
-            function = _SIZE_FUNCTIONS[type(expression).__name__]
-            return functools.reduce(functools.partial(call, function), map(convert, expression.args))
-
-        return convert(size.node.expr)
 
     def _erase(self, root: Node) -> None:
         """Remove a node, and whatever only it needed."""

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 HIDING = -1e4
 """Models add this or less to the scores that they hide."""
 
-_FILLS = {
+FILLS = {
     **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros), 0),
     **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), 1),
     **dict.fromkeys((aten.full, aten.full_like, aten.new_full), "fill_value"),
@@ -40,6 +40,11 @@ class Choice(NamedTuple):
     terms: tuple[Term, ...]
     inside: Any
     outside: Any
+
+
+def fill_value(node: Node) -> Any:
+    value = FILLS[op_of(node)]
+    return arguments(node)[value] if isinstance(value, str) else value
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -166,10 +171,8 @@ class MaskReader:
         if constant := as_constant(node, self._constants):
             values = constant.value
             return Choice((), values.item(), values.item()) if values.numel() == 1 else as_band(values)
-        if op in _FILLS:
-            number = self.number(
-                arguments(node).get(_FILLS[op], _FILLS[op]) if isinstance(_FILLS[op], str) else _FILLS[op]
-            )
+        if op in FILLS:
+            number = self.number(fill_value(node))
             filled = None if number is None else torch.tensor(number, dtype=torch.float64).to(fake(node).dtype).item()
             return None if filled is None else Choice((), filled, filled)
         if op in (aten.tril, aten.triu):

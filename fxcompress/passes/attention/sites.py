@@ -62,10 +62,14 @@ def _same_matrix(first: Node, second: Node) -> bool:
     return same_sizes(fake(first).shape[-2:], fake(second).shape[-2:])
 
 
+def holds_scores(node: Any) -> bool:
+    return _leads_to(node, (*PRODUCTS, aten.baddbmm))
+
+
 def is_attention(node: Node) -> bool:
     if op_of(node) not in PRODUCTS:
         return op_of(node) == aten.scaled_dot_product_attention
-    return _leads_to(operands(node)[0], SOFTMAXES) and _leads_to(operands(node)[0], (*PRODUCTS, aten.baddbmm))
+    return _leads_to(operands(node)[0], SOFTMAXES) and holds_scores(operands(node)[0])
 
 
 def site_of(root: Node, constants: Constants) -> Site:
@@ -147,7 +151,7 @@ class _Chain:
         op, settings = op_of(node), arguments(node)
         if op in PRODUCTS or op == aten.baddbmm:
             return self._product(node)
-        if (kept := self._masks.kept_by(node)) and self._holds_scores(kept[0]):
+        if (kept := self._masks.kept_by(node)) and holds_scores(kept[0]):
             return _with_terms(self._scores(kept[0], node), kept[1])
         if (
             op in (aten.add, aten.sub, aten.mul, aten.div)
@@ -156,7 +160,7 @@ class _Chain:
         ):
             orders = (operands(node), operands(node)[::-1]) if op in (aten.add, aten.mul) else (operands(node),)
             for scores, other in orders:
-                if self._holds_scores(scores) and (site := self._combined(node, scores, other)):
+                if holds_scores(scores) and (site := self._combined(node, scores, other)):
                     return site
         if (
             op in _FLOORS
@@ -165,9 +169,6 @@ class _Chain:
         ):
             return self._scores(operands(node)[0], node)
         return self._through_view(node, self._scores, "between its scores and the softmax")
-
-    def _holds_scores(self, node: Any) -> bool:
-        return _leads_to(node, (*PRODUCTS, aten.baddbmm))
 
     def _product(self, node: Node) -> Site:
         left, right = operands(node)[-2:]

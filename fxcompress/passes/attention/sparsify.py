@@ -1,7 +1,6 @@
 """Rewrite each attention that the plan selects. A fitted layout is decided once, for all graphs of the model."""
 
 import functools
-import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from fxcompress.formats.block_spans import Role, Sparsity
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.nodes import module_of, op_of, operands, subgraphs
 from fxcompress.graph.observe import Taps
-from fxcompress.graph.patterns import OpCall, call
+from fxcompress.graph.patterns import OpCall, any_of, call
 from fxcompress.graph.prediction import fake_of, same_size
 from fxcompress.graph.rewrite import Skip, rewrite, rule
 from fxcompress.kernels.attention_call import AttentionCall
@@ -32,7 +31,7 @@ from fxcompress.selection import require_matches
 
 aten = torch.ops.aten
 
-_ROOTS = functools.reduce(operator.or_, (call(op, ...) for op in (aten.scaled_dot_product_attention, *PRODUCTS)))
+_ROOTS = any_of(call(op, ...) for op in (aten.scaled_dot_product_attention, *PRODUCTS))
 _LAYOUT = AttentionCall._fields.index("layout")
 
 

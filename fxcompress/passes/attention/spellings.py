@@ -1,7 +1,5 @@
 """Rules that leave fewer ways to spell attention and its masks."""
 
-import functools
-import operator
 import re
 from typing import Any
 
@@ -9,9 +7,11 @@ import torch
 from torch.fx import Node
 
 from fxcompress.graph.nodes import base_of, fake, is_written, op_of
-from fxcompress.graph.patterns import OpCall, call, var
-from fxcompress.graph.prediction import same_size
+from fxcompress.graph.patterns import OpCall, any_of, call, var
+from fxcompress.graph.prediction import fake_of, same_size
 from fxcompress.graph.rewrite import Skip, rule
+from fxcompress.passes.attention.masks import FILLS, fill_value
+from fxcompress.passes.attention.sites import holds_scores
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ def _only_reader(node: Node) -> Node | None:
     return readers[0] if len(readers) == 1 else None
 
 
-@rule(functools.reduce(operator.or_, (call(op, var("x"), ...) for op in _PURE_FORMS)))
+@rule(any_of(call(op, var("x"), ...) for op in _PURE_FORMS))
 def stop_writing_in_place(node: Node, x: Node) -> OpCall | Skip:
     """A mask can be understood, and dropped, only if it is not built by writes."""
     reader: Node | None = base_of(x)
@@ -43,6 +43,25 @@ def stop_writing_in_place(node: Node, x: Node) -> OpCall | Skip:
     pure = call(_PURE_FORMS[op_of(node)], *node.args, **node.kwargs)
     is_promoted = any(getattr(fake(each), "dtype", fake(x).dtype) != fake(x).dtype for each in node.all_input_nodes)
     return call(aten.to, pure, fake(x).dtype) if is_promoted else pure
+
+
+_SIZED_LIKE = {aten.expand_as: aten.expand, aten.view_as: aten.reshape, aten.reshape_as: aten.reshape}
+_MODEL = var("model").where(holds_scores)
+
+
+@rule(any_of(call(op, var("x"), _MODEL) for op in (*_SIZED_LIKE, aten.type_as)))
+def size_without_scores(node: Node, x: Node) -> OpCall:
+    """An op that only asks for the shape or the type of the scores would keep all of them in the graph."""
+    if op_of(node) == aten.type_as:
+        return call(aten.to, x, fake(node).dtype)
+    return call(_SIZED_LIKE[op_of(node)], x, list(fake(node).shape))
+
+
+@rule(any_of(call(op, _MODEL, ...) for op in FILLS if op not in (aten.zeros, aten.ones, aten.full, aten.scalar_tensor)))
+def fill_without_scores(node: Node) -> OpCall | Skip:
+    if isinstance(fake_of(value := fill_value(node)), torch.Tensor):
+        return Skip("its value is a tensor")
+    return call(aten.full.default, list(fake(node).shape), value, dtype=fake(node).dtype)
 
 
 def _letters(subscripts: str, axes: int) -> list[str]:
@@ -80,4 +99,4 @@ def allow_other_strides(node: Node, x: Node, shape: list[Any]) -> OpCall | Skip:
     return Skip("a write must reach its base") if is_written(node) else call(aten.reshape, x, shape)
 
 
-SPELLINGS = [stop_writing_in_place, einsum_to_matmul]
+SPELLINGS = [size_without_scores, fill_without_scores, stop_writing_in_place, einsum_to_matmul]
