@@ -52,6 +52,7 @@ CASES = {
         "heads": (3, 1),
         "reach": (699, None, 0),
     },
+    "one query": {"queries": 1, "keys": 90, "block": 32, "padding": "bool", "bias": "float", "reach": (70, 50, 3)},
     "empty rows": {"queries": 60, "keys": 20, "config": NO_DIAGONAL},
     "long rows": {
         "queries": 400,
@@ -70,7 +71,7 @@ def device(request):
 
 
 @pytest.mark.usefixtures("target")
-@pytest.mark.parametrize("case", ["plain", "masked", "biased"])
+@pytest.mark.parametrize("case", ["plain", "masked", "biased", "one query"])
 def test_each_instruction_set_matches_the_reference(case):
     assert error_in_tolerances(random_call(**CASES[case])) <= 1
 
@@ -141,7 +142,7 @@ def test_large_scores_do_not_overflow():
 
 
 def test_new_lengths_compile_nothing():
-    for length in (5, 40):
+    for length in (1, 5, 40):
         kernels.sparse_attention(*random_call(length, block=64))
     before = attention._kernel.cache_info().misses
     for length in (1, 16, 17, 333, 2000):

@@ -13,7 +13,8 @@ from torch import Tensor
 from fxcompress.formats.block_index import block_index
 from fxcompress.formats.quantized import ceil_div, round_up
 from fxcompress.kernels.attention_call import SMALLEST_TILE, AttentionCall
-from fxcompress.kernels.cpu.attention_kernel import SCALARS, AttentionVariant, Backward, Forward
+from fxcompress.kernels.cpu.attention_kernels import Backward, Forward, OneQuery
+from fxcompress.kernels.cpu.attention_tiles import SCALARS, AttentionVariant, Tiles
 from fxcompress.kernels.cpu.jit import Kernel, scratch
 from fxcompress.kernels.cpu.targets import host_target
 
@@ -33,19 +34,14 @@ def attention_variant(call: AttentionCall) -> AttentionVariant:
 
 
 @functools.cache
-def _kernel(generator: type[Forward | Backward], variant: AttentionVariant) -> tuple[Kernel, int]:
+def _kernel(generator: type[Tiles], variant: AttentionVariant) -> tuple[Kernel, int]:
     generated = generator(variant)
     return Kernel(generated.code, variant.target), 4 * generated.scratch_floats
 
 
-def _run(
-    generator: type[Forward | Backward], call: AttentionCall, results: Sequence[Tensor], parts: int | None = None
-) -> None:
-    variant, (batch, heads, queries, _), (_, key_heads, keys, _) = (
-        attention_variant(call),
-        call.query.shape,
-        call.key.shape,
-    )
+def _run(generator: type[Tiles], call: AttentionCall, results: Sequence[Tensor], parts: int | None = None) -> None:
+    (batch, heads, queries, _), (_, key_heads, keys, _) = call.query.shape, call.key.shape
+    variant = attention_variant(call)
     region = call.region(variant.height, variant.width)
     index = block_index(call.layout, heads, region)
     kernel, task_bytes = _kernel(generator, variant)
@@ -83,7 +79,7 @@ def sparse_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     given = AttentionCall(*arguments)
     call, results = given.for_kernel(), given.results()
     if call.query.numel():
-        _run(Forward, call, results)
+        _run(OneQuery if call.query.shape[2] == 1 else Forward, call, results)
     return results
 
 

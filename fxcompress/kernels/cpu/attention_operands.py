@@ -56,7 +56,7 @@ class Operand:
         code = self._code
         with code.when(self._column.equals(1)):
             self.read(place, rows, columns, out)
-        with code.when(self._column.equals(1) ^ True):
+        with code.when(~self._column.equals(1)):
             with code.loop(0, rows) as row, code.loop(0, columns) as column:
                 out.at(row, column).store(self.load(place + row * self._row + column * self._column, None))
             out.clear(self._lanes, rows)
@@ -72,6 +72,6 @@ class Operand:
 
             self._each_vector(columns, copy)
 
-    def prefetch(self, place: Value, row: Value, columns: int) -> None:
+    def prefetch(self, place: Value, columns: int) -> None:
         for column in range(0, columns, 64 // self._dtype.itemsize):
-            self._floats.prefetch(place + row * self._row + column, level=2)
+            self._floats.prefetch(place + column, level=2)

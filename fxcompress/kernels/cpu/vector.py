@@ -70,6 +70,9 @@ class Value:
     __ge__ = _comparison(">=")
     equals = _comparison("==")
 
+    def __invert__(self) -> "Value":
+        return Value(self.code, self.code.builder.not_(self.raw))
+
     def paired(self, other: Operand) -> tuple["Value", "Value"]:
         value = other if isinstance(other, Value) else self.code.constant(other, self.element, self.lanes)
         return self.splat(value.lanes), value.splat(self.lanes)
@@ -102,6 +105,13 @@ class Value:
         order = ir.VectorType(I32, len(lanes))(list(lanes))
         return Value(self.code, self.code.builder.shuffle_vector(self.raw, other.raw, order))
 
+    def folded(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """All lanes combined, in every lane."""
+        lanes = range(self.lanes or 1)
+        for step in range(len(lanes).bit_length() - 1):
+            self = combine(self, self.shuffled(self, [lane ^ (1 << step) for lane in lanes]))
+        return self
+
     def _elementwise(self, name: str, *others: Operand) -> "Value":
         operands = [self.paired(other)[1] for other in others]
         return self.code.intrinsic(f"llvm.{name}.{_suffix(self.raw.type)}", self.raw.type, self, *operands)
@@ -117,7 +127,7 @@ class Value:
         return self._elementwise("fmuladd", factor, addend)
 
     def reduce(self, operation: str) -> "Value":
-        """Fold the integer lanes with "add", "smax", "and" or "or"."""
+        """Fold the integer lanes with "add", "smax" or "and"."""
         return self.code.intrinsic(f"llvm.vector.reduce.{operation}.{_suffix(self.raw.type)}", self.element, self)
 
 
