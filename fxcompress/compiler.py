@@ -25,7 +25,7 @@ from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
 from fxcompress.passes.normalize import NORMALIZE
 from fxcompress.passes.quantize import Quantizer
-from fxcompress.plan import Plan, PlanLike, Quantize, SparseAttention
+from fxcompress.plan import Plan, PlanLike, Quantize
 from fxcompress.report import Report
 from fxcompress.selection import require_matches
 
@@ -50,9 +50,8 @@ class Compiler:
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], self._constants)
-        attention = [step for step in plan.steps if isinstance(step, SparseAttention)]
-        self._sparsifier = Sparsifier(attention, self._constants)
-        self._positions = max((step.positions or 0 for step in attention), default=0)
+        self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
+        self._positions = plan.positions
         self._extended: list[str] | None = None if self._positions else []
         self._read: set[str] = set()
         self._calls: list[str] = []
@@ -164,7 +163,7 @@ def compile(
     if not all(isinstance(each, Rule) for each in rules):
         raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
     parsed = Plan.parse(plan)
-    if calibration is None and any(isinstance(step, SparseAttention) and step.is_fitted for step in parsed.steps):
+    if calibration is None and parsed.fits_layouts:
         raise PlanError("A fitted layout needs data. Pass `calibration`, with batches as long as those in use.")
     compiler = Compiler(model, parsed, rules, Console(file=sys.stderr) if progress else None, watch)
     parameters = compiler.source.parameters

@@ -122,6 +122,19 @@ class Plan:
     def __repr__(self) -> str:
         return f"Plan({', '.join(map(repr, self.steps))})"
 
+    @property
+    def attention_steps(self) -> list[SparseAttention]:
+        return [step for step in self.steps if isinstance(step, SparseAttention)]
+
+    @property
+    def positions(self) -> int:
+        """The length that position tables are extended to, or 0."""
+        return max((step.positions or 0 for step in self.attention_steps), default=0)
+
+    @property
+    def fits_layouts(self) -> bool:
+        return any(step.is_fitted for step in self.attention_steps)
+
     def to_dict(self) -> dict[str, Any]:
         names = {kind: name for name, kind in _STEPS.items()}
         return {"steps": [{names[type(step)]: step.model_dump(mode="json")} for step in self.steps]}

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+from fxcompress.kernels.cpu.attention_kernels import Backward, Forward, OneQuery
+from fxcompress.kernels.cpu.attention_tiles import AttentionVariant
 from fxcompress.kernels.cpu.embedding import generate_embedding
 from fxcompress.kernels.cpu.jit import assembly
 from fxcompress.kernels.cpu.linear import linear_variant
@@ -39,6 +41,15 @@ def test_kernels_use_their_instructions_and_call_no_runtime(
     )
     assert len(re.findall(integer if variant.inputs.integer else real, linear)) > 4 * variant.tile.tokens
     assert not re.search(f"{absent}|{CALL}", linear + embedding)
+
+
+@pytest.mark.parametrize(("name", "architecture", "_", "real", "absent"), CASES)
+def test_attention_kernels_are_vector_code_and_call_no_runtime(name, architecture, _, real, absent):
+    variant = AttentionVariant(TARGETS[name], torch.float16, 16, 16, 32, 32, torch.bool, torch.bfloat16)
+    for generator in (Forward, OneQuery, Backward):
+        listing = assembly(generator(variant).code, TARGETS[name], f"{architecture}-linux-gnu")
+        assert len(re.findall(real, listing)) > 16
+        assert not re.search(f"{absent}|{CALL}", listing)
 
 
 def test_an_unknown_target_is_an_error(monkeypatch):

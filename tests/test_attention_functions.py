@@ -79,7 +79,8 @@ def test_autocast_and_torch_compile():
     tensors = leaves(*[(1, 4, 100, 16)] * 3)
     with torch.autocast("cpu"):
         assert sparse_attention(tensors[0].bfloat16(), *tensors[1:], LAYOUT).dtype == torch.bfloat16
-    compiled = torch.compile(lambda *given: sparse_attention(*given, LAYOUT) * 2, backend="aot_eager", fullgraph=True)
+    unused = Layout.from_config(CONFIG, heads=4, length=100)
+    compiled = torch.compile(lambda *given: sparse_attention(*given, unused) * 2, backend="aot_eager", fullgraph=True)
     assert_same_with_gradients(compiled(*tensors), 2 * F.scaled_dot_product_attention(*tensors, LIVE), tensors)
 
 

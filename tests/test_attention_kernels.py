@@ -65,11 +65,6 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    return request.getfixturevalue("gpu") if request.param == "cuda" else torch.device("cpu")
-
-
 @pytest.mark.usefixtures("target")
 @pytest.mark.parametrize("case", ["plain", "masked", "biased", "one query"])
 def test_each_instruction_set_matches_the_reference(case):
@@ -109,6 +104,11 @@ def test_any_call_on_any_number_of_threads(threads, count, **settings):
 def test_a_bias_may_have_any_strides(device, shape):
     bias = torch.randn(50, 50).to(device).T if shape == "transposed" else torch.randn(shape).to(device)
     assert error_in_tolerances(random_call(50, batch=2, device=device)._replace(bias=bias)) <= 1
+
+
+def test_queries_that_overlap_in_memory():
+    call = random_call(20)
+    assert error_in_tolerances(call._replace(query=torch.randn(1, 2, 51).unfold(2, 32, 1))) <= 1
 
 
 def test_a_hidden_row_gives_zeros_and_no_gradient(device):

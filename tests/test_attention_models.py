@@ -99,6 +99,16 @@ def test_eager_attention_gives_what_the_fused_op_gives(kind, settings, masks):
     assert relative_error(small(**inputs).last_hidden_state, expected) < 1e-4
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_bare_token_ids_are_seen_to_be_causal(kind, use_cache):
+    """Without a mask or a cache, transformers compares positions to look for packed sequences."""
+    model, inputs = tiny(kind), {"input_ids": text(2, 40)["input_ids"], "use_cache": use_cache}
+    small = fxcompress.compile(model, SparseAttention(mode="dense"), example_inputs=inputs)
+    assert {entry.masks for entry in small.report.attention} == {("causal",)}
+    assert relative_error(small(**inputs).last_hidden_state, model(**inputs).last_hidden_state) < 1e-5
+
+
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("with_mask", [False, True])
 def test_decoding_with_a_cache_gives_the_rows_of_one_pass(implementation, with_mask):

@@ -47,9 +47,16 @@ def test_a_hub_model_with_calibration_text(run, tmp_path):
     assert fxcompress.load(tmp_path)(**inputs).pooler_output.shape == torch.Size([2, 384])
 
 
+def test_a_longer_position_table_reaches_the_tokenizer_and_the_bench(run, tmp_path):
+    (plan := tmp_path / "plan.yaml").write_text("steps: [sparse_attention: {mode: bigbird, positions: 600}]")
+    assert "6 of 6 attentions sparse" in run("compress", zoo.MINILM, "--plan", plan, "-o", tmp_path, "--seconds", 0)
+    assert zoo.load_tokenizer(tmp_path / "tokenizer").model_max_length == 600
+    assert "too long for the original" in run("bench", zoo.MINILM, "--plan", plan, "--length", 600, "--seconds", 0)
+
+
 def test_inspect_prints_each_pass(run):
     printed = run("inspect", FACTORY)
-    assert re.findall(r"== (\w+)", printed) == ["capture", "normalize", "custom", "quantize"]
+    assert re.findall(r"== (\w+)", printed) == ["capture", "normalize", "custom", "attention", "quantize"]
     assert printed.count("aten.linear(") == printed.count("fxcompress.quantized_linear(") == 3
 
 

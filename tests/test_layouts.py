@@ -166,6 +166,14 @@ def test_a_fitted_layout_finds_what_each_head_looks_at(target):
     assert longer.float().mean() < 0.05
 
 
+def test_fitting_reaches_far_blocks_on_any_device(device):
+    query, key = torch.ones(1, 2, 8), torch.zeros(1, 1100, 8).index_fill(1, torch.tensor(1090), 9)
+    assert Layout.fit([(query.to(device), key.to(device))], block=16, mass=0.9).blocks()[0, 0].nonzero().tolist() == [
+        [0],
+        [68],
+    ]
+
+
 @given(st.floats(0.2, 1), st.integers(1, 90))
 def test_a_fitted_layout_keeps_its_share_of_the_mass(mass, length):
     query, key = torch.randn(2, 2, 3, length, 8)
@@ -194,6 +202,7 @@ def test_a_fitted_layout_keeps_its_share_of_the_mass(mass, length):
         ({"mode": "per_head"}, "at least one pattern"),
         ({"mode": "per_head", "patterns": [{"block": 32}]}, "blocks of 16 too"),
         ({"mode": "per_head", "patterns": [{"mod": "dense"}]}, "Did you mean 'mode'"),
+        ({"mode": "per_head", "patterns": [{"patterns": [{}]}]}, "patterns of their own"),
         ({"mode": "custom"}, "spans needs"),
         ({"mode": "lines"}, "diagonals needs"),
         ("bigbird", "is a mapping"),

@@ -62,6 +62,12 @@ def test_every_released_format_still_loads(version):
     assert relative_error(loaded(recorded["ids"], hidden=True)["states"], recorded["states"]) < 1e-3
 
 
+def test_saved_sparse_attention_keeps_its_random_blocks():
+    folder = Path(__file__).parent / "saved/version-1-attention"
+    recorded = load_file(folder / "calls.safetensors")
+    assert relative_error(fxcompress.load(folder)(recorded["x"], recorded["padding"]), recorded["out"]) < 1e-5
+
+
 def test_saving_a_loaded_module_writes_the_same_weights(folder, tmp_path):
     fxcompress.save(fxcompress.load(folder), tmp_path / "again")
     assert weights_file(tmp_path / "again").name == weights_file(folder).name

@@ -19,4 +19,4 @@ def flex_on(layout: Layout, device: torch.device | str, **options: Any) -> Calla
     mask = BlockMask.from_kv_blocks(counts * 0, columns, counts, columns.clone(), BLOCK_SIZE=layout.block)
     torch.compiler.reset()  # each layout is another graph, and past eight of them it would run uncompiled
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return functools.partial(attend, block_mask=mask, kernel_options=options or None)
+    return functools.partial(attend, block_mask=mask, kernel_options=options)  # type: ignore[arg-type]

@@ -54,7 +54,7 @@ def race(block: int, length: int, heads: int) -> Result:
     out, statistics = kernels.sparse_attention(*call)
     ours = _milliseconds(lambda: fxcompress.sparse_attention(*call[:3], layout))
     backward = _milliseconds(lambda: kernels.sparse_attention_backward(out, out, statistics, *call))
-    dense = _milliseconds(lambda: F.scaled_dot_product_attention(*tensors))
+    dense = _milliseconds(lambda: F.scaled_dot_product_attention(*call[:3]))
     figures = [f"{ours * 1e3:.0f} us, backward {backward * 1e3:.0f} us, {dense / ours:.1f}x dense"]
     for tiling in _other_tilings(default_tiling(call, gpu_of(GPU), is_backward=False), block):
         try:

@@ -16,11 +16,13 @@ BIGBIRD = {"mode": "bigbird", "num_random_blocks": 1}
 
 
 def _mask(kind: str | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+    if kind is None:
+        return None
     keeps = torch.rand(shape) > 0.3
     if kind == "float":
         hiding = torch.where(torch.rand(shape) > 0.5, -math.inf, torch.finfo(dtype).min)
         return torch.where(keeps, torch.randn(shape), hiding).to(dtype)
-    return keeps if kind else None
+    return keeps
 
 
 def random_call(

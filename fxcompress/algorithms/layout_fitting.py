@@ -5,7 +5,7 @@ other lengths.
 """
 
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,15 +13,17 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from fxcompress import kernels
 from fxcompress.formats.block_patterns import BlockPattern
 from fxcompress.formats.block_spans import Sparsity
 from fxcompress.formats.quantized import ceil_div
-from fxcompress.kernels.attention_call import AttentionCall
-from fxcompress.kernels.reference import as_addend, attention_weights
+from fxcompress.kernels.attention_call import HIDING, AttentionCall
+from fxcompress.kernels.reference import as_addend
 from fxcompress.settings import Settings
 
 MOST_FITTED_BLOCKS = 512
-_WEIGHTS_AT_ONCE = 1 << 22
+_BLOCKS_AT_ONCE = 64
+_DENSE = str(Sparsity(BlockPattern(mode="dense", block=64)))
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -89,8 +91,8 @@ class AttentionMass:
 
     def add(self, call: AttentionCall, padded_queries: bool) -> None:
         """With `padded_queries`, the padding mask also says which queries are not real."""
-        call = call._replace(layout=str(Sparsity(BlockPattern(mode="dense", block=self._block)))).for_kernel()
-        (batch, heads, queries, _), keys, block = call.query.shape, call.key.shape[2], self._block
+        call = call._replace(layout=_DENSE).for_kernel()
+        (_, heads, queries, _), keys, block = call.query.shape, call.key.shape[2], self._block
         count = ceil_div(max(call.offset + queries, keys), block)
         if count > MOST_FITTED_BLOCKS:
             most = MOST_FITTED_BLOCKS * block
@@ -98,22 +100,19 @@ class AttentionMass:
         growth = max(count - self._mass.shape[1], 0)
         self._mass = F.pad(self._mass.expand(heads, -1, -1), (0, growth, 0, growth)).contiguous()
         self._is_causal &= call.after is not None and call.after <= 0
-        step = max(1, _WEIGHTS_AT_ONCE // max(batch * heads * keys, 1))
-        for first in range(0, queries, step):
-            sums = self._row_sums(call, first, min(first + step, queries), padded_queries)
-            rows = torch.arange(call.offset + first, call.offset + first + sums.shape[1], device="cpu") // block
-            self._mass[:, :, : sums.shape[2]].index_add_(1, rows, sums.cpu())
+        rows = (call.offset + torch.arange(queries, device="cpu")) // block
+        for first in range(0, ceil_div(keys, block), _BLOCKS_AT_ONCE):
+            shares = self._shares(call, first).nan_to_num(0)
+            if padded_queries and call.padding is not None and call.offset + queries <= keys:
+                shares *= as_addend(call.padding[..., call.offset : call.offset + queries]).mT > HIDING
+            columns = self._mass[:, :, first : first + _BLOCKS_AT_ONCE]
+            columns.index_add_(1, rows, shares.sum(0, dtype=torch.float32)[..., : columns.shape[2]].cpu())
 
-    def _row_sums(self, call: AttentionCall, first: int, end: int, padded_queries: bool) -> Tensor:
-        """[heads, queries, key blocks]"""
-        seen = slice(0, max(end + call.diagonals[1], 1))
-        padding = None if call.padding is None else call.padding[..., seen]
-        bias = None if call.bias is None else call.bias[:, :, first:end, seen]
-        part = call._replace(query=call.query[:, :, first:end], key=call.key[:, :, seen], offset=call.offset + first)
-        weights = attention_weights(part._replace(padding=padding, bias=bias)).nan_to_num(0)
-        if padded_queries and call.padding is not None and call.offset + call.query.shape[2] <= call.key.shape[2]:
-            weights = weights * (as_addend(call.padding[..., call.offset + first : call.offset + end]).mT > -1e4)
-        return F.pad(weights.sum(0), (0, -weights.shape[3] % self._block)).unflatten(2, (-1, self._block)).sum(3)
+    def _shares(self, call: AttentionCall, first: int) -> Tensor:
+        """Each query's weight on some blocks: its result, where a key's value is a flag for the block that it is in."""
+        blocks = torch.arange(call.key.shape[2], device=call.key.device) // self._block - first
+        flags = (blocks[:, None] == torch.arange(_BLOCKS_AT_ONCE, device=blocks.device)).to(call.key.dtype)
+        return kernels.sparse_attention(*call._replace(value=flags.expand(*call.key.shape[:2], -1, -1)))[0]
 
     @property
     def is_empty(self) -> bool:
@@ -133,9 +132,9 @@ class AttentionMass:
             [sorted(line.place for line in lines if line.is_diagonal == kind) for lines in kept]
             for kind in (False, True)
         )
-        attention = "unidirectional" if self._is_causal else None
+        settings: dict[str, Any] = {"columns": columns, "diagonals": diagonals}
         pattern = BlockPattern(
-            mode="lines", block=self._block, attention=attention, columns=columns, diagonals=diagonals
+            mode="lines", block=self._block, attention="unidirectional" if self._is_causal else None, **settings
         )
         return Fitted(pattern, sum(line.mass for lines in kept for line in lines) / len(kept))
 

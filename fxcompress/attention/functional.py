@@ -48,7 +48,7 @@ def sparse_attention(
         query, key, value, "", attn_mask, is_causal=is_causal, scale=scale, key_mask=key_mask, offset=offset
     )
     _, heads, queries, _ = call.query.shape
-    text = layout.text_for(heads, max(call.offset + queries, call.key.shape[2]))
+    text = layout.text_for(heads, call.offset + queries, call.key.shape[2])
     out: Tensor = kernels.sparse_attention(*call._replace(layout=text))[0]
     if query.ndim == key.ndim == value.ndim == 4:
         return out

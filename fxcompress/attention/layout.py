@@ -15,7 +15,7 @@ from fxcompress.algorithms.layout_fitting import AttentionMass, FitTarget
 from fxcompress.attention import pictures
 from fxcompress.attention.calls import attention_call
 from fxcompress.errors import PlanError
-from fxcompress.formats.block_index import BlockIndex, Reach, Region, block_index, starts_of
+from fxcompress.formats.block_index import BlockIndex, Region, block_index, starts_of
 from fxcompress.formats.block_patterns import MOST_BLOCKS, BlockPattern
 from fxcompress.formats.block_spans import Sparsity
 from fxcompress.formats.quantized import ceil_div
@@ -34,6 +34,7 @@ class Layout:
     heads: int
     length: int
     _function: Callable[[int], "Layout"] | None = field(default=None, compare=False)
+    _text: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         most_tokens = MOST_BLOCKS * self.block
@@ -44,6 +45,7 @@ class Layout:
             )
         self.pattern.period(self.heads)
         self.pattern.check_reaches(self.count)
+        object.__setattr__(self, "_text", str(Sparsity(self.pattern)))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], *, heads: int, length: int) -> Self:
@@ -70,7 +72,7 @@ class Layout:
             raise PlanError("A block mask holds only ones, for the blocks that are seen, and zeros.")
         live = blocks.bool().numpy().reshape(-1, *blocks.shape[-2:])
         distinct = live[:1] if heads in (None, len(live)) and (live == live[0]).all() else live
-        pattern = BlockPattern(mode="custom", block=block, spans=[_spans_of(head) for head in distinct])
+        pattern = BlockPattern(mode="custom", block=block, spans=tuple(map(_spans_of, distinct)))
         return cls(pattern, heads or len(live), live.shape[1] * block)
 
     @classmethod
@@ -80,7 +82,7 @@ class Layout:
         """`function` makes the block mask for a number of tokens, which is always a multiple of `block`."""
 
         @functools.lru_cache(maxsize=64)
-        def made_for(count: int) -> Self:
+        def made_for(count: int) -> Any:
             layout = cls.from_mask(function(count * block), block=block, heads=heads)
             if layout.count != count:
                 raise PlanError(f"For {count * block} tokens the function gave {layout.count} blocks, not {count}.")
@@ -134,19 +136,15 @@ class Layout:
         """Plain data from which `from_config` makes this layout again."""
         return self.pattern.config
 
-    @functools.cached_property
-    def _text(self) -> str:
-        return str(Sparsity(self.pattern))
-
-    def text_for(self, heads: int, length: int) -> str:
+    def text_for(self, heads: int, *lengths: int) -> str:
         """The layout as the attention op takes it."""
         if heads != self.heads and not self.pattern.is_uniform:
             raise ValueError(f"the layout has {self.heads} heads, and the attention has {heads}")
-        return (self._function(ceil_div(max(length, 1), self.block)) if self._function else self)._text
+        return (self._function(int(ceil_div(max(1, *lengths), self.block))) if self._function else self)._text
 
     @property
     def index(self) -> BlockIndex:
-        return block_index(self._text, self.heads, Region.of(*[self.block] * 2, *[self.length] * 2, Reach()))
+        return block_index(self._text, self.heads, Region(self.block, self.block, 0, self.count, self.count))
 
     @property
     def live_blocks(self) -> int:
@@ -178,7 +176,7 @@ class Layout:
         return f"{self!r}\n{pictures.text(self.index, self.heads)}"
 
 
-def _spans_of(live: np.ndarray) -> list[list[list[int]]]:
+def _spans_of(live: np.ndarray) -> Any:
     rows, edges = np.diff(live, prepend=False, append=False).nonzero()
     bounds = starts_of(np.bincount(rows, minlength=len(live)))
     return [each.reshape(-1, 2).tolist() for each in np.split(edges, bounds[1:-1])]

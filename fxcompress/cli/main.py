@@ -59,7 +59,7 @@ def _compile(
     if _is_saved(model):
         raise ModelError(f"{model} is compressed already. This command needs the original model.")
     target = _found(device)
-    subject = find_subject(model, getattr(torch, dtype) if dtype else None, text)
+    subject = find_subject(model, getattr(torch, dtype) if dtype else None, text, parsed)
     subject.model.to(target)
     inputs: dict[str, Any] = {"example_inputs": subject.example, "calibration": subject.calibration, "progress": True}
     return subject, fxcompress.compile(subject.model, parsed, **(inputs | options))
@@ -186,6 +186,12 @@ def bench(
         torch.set_num_threads(threads)
     subject, small = _compile_or_load(model, plan, None, dtype, device)
     shape, inputs = _sized_batch(small, batch, length)
+    if subject and small.report.extended:
+        try:  # on the CPU, where an index out of range can be recovered from
+            runner(subject.model.cpu(), inputs, torch.device("cpu"))()
+            subject.model.to(small.device)
+        except (IndexError, RuntimeError):
+            subject, shape = None, f"{shape} (too long for the original)"
     print(f"{shape}: {_speed(small, subject, inputs, seconds)}")
 
 

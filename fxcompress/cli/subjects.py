@@ -14,6 +14,7 @@ from torch import nn
 
 from fxcompress.errors import FxcompressError
 from fxcompress.graph.calls import Batch
+from fxcompress.plan import Plan
 
 SENTENCES = (
     "The film starts slowly, but its last hour is tense, funny and beautifully acted.",
@@ -33,7 +34,7 @@ SENTENCES = (
     "Most of the old town was rebuilt in stone after the fire.",
     "The staff were kind, the room was spotless, and we slept wonderfully.",
 )
-_LONGEST_TEXT = 128
+_LONGEST_TEXT, _LONGEST_FITTED_TEXT = 128, 4096
 
 
 class ModelError(FxcompressError):
@@ -51,12 +52,12 @@ class Subject:
     tokenizer: Any = None
 
 
-def find_subject(name: str, dtype: torch.dtype | None, text: Path | None) -> Subject:
+def find_subject(name: str, dtype: torch.dtype | None, text: Path | None, plan: Plan) -> Subject:
     if re.fullmatch(r"[\w.]+:[\w.]+", name) and not Path(name).exists():
         if text or dtype:
             raise ModelError("--text and --dtype are for Hugging Face models. A factory sets up its own model.")
         return _from_factory(name)
-    return _from_transformers(name, dtype or torch.float32, text)
+    return _from_transformers(name, dtype or torch.float32, text, plan)
 
 
 def _from_factory(name: str) -> Subject:
@@ -81,7 +82,7 @@ def _lines(text: Path) -> list[str]:
     return lines
 
 
-def _from_transformers(name: str, dtype: torch.dtype, text: Path | None) -> Subject:
+def _from_transformers(name: str, dtype: torch.dtype, text: Path | None, plan: Plan) -> Subject:
     try:
         import transformers
     except ModuleNotFoundError as error:
@@ -100,7 +101,9 @@ def _from_transformers(name: str, dtype: torch.dtype, text: Path | None) -> Subj
         if lines:
             raise ModelError(f"--text does not fit {name}, which takes {model.main_input_name}.")
         return Subject(model, _noise(model, 1, seed=0), _noise(model, 2, seed=1), "random inputs")
-    calibration: list[Batch] | None = [_tokens(model, tokenizer, [line]) for line in lines] if lines else None
+    tokenizer.model_max_length = max(tokenizer.model_max_length, plan.positions)
+    longest = _LONGEST_FITTED_TEXT if plan.fits_layouts else _LONGEST_TEXT
+    calibration: list[Batch] | None = [_tokens(model, tokenizer, [line], longest) for line in lines] if lines else None
     example, evaluation = _tokens(model, tokenizer, ["A short example."]), _tokens(model, tokenizer, list(SENTENCES))
     return Subject(model, example, evaluation, f"{len(SENTENCES)} sample sentences", calibration, tokenizer)
 
@@ -112,9 +115,9 @@ def _with_decoder(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     return batch
 
 
-def _tokens(model: Any, tokenizer: Any, texts: list[str]) -> dict[str, Any]:
+def _tokens(model: Any, tokenizer: Any, texts: list[str], longest: int = _LONGEST_TEXT) -> dict[str, Any]:
     """What `tokenizer(texts, padding=True)` gives, also where the tokenizer has no padding token."""
-    encoded = tokenizer(texts, truncation=True, max_length=min(_LONGEST_TEXT, tokenizer.model_max_length))
+    encoded = tokenizer(texts, truncation=True, max_length=min(longest, tokenizer.model_max_length))
     fills = {name: (tokenizer.pad_token_id or 0) if name == "input_ids" else 0 for name in encoded}
     columns = {name: list(itertools.zip_longest(*rows, fillvalue=fills[name])) for name, rows in encoded.items()}
     return _with_decoder(model, {name: torch.tensor(values).T.contiguous() for name, values in columns.items()})

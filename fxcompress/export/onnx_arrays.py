@@ -9,6 +9,8 @@ import onnx_ir as ir
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from onnxscript import opset21
 
+from fxcompress.formats.block_spans import Array
+
 _UFUNCS: dict[Any, str] = {
     **{np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.true_divide: "Div", np.remainder: "Mod"},
     **{np.minimum: "Min", np.maximum: "Max", np.matmul: "MatMul", np.bitwise_xor: "BitwiseXor"},
@@ -23,7 +25,7 @@ class Writer:
     def __init__(self) -> None:
         self._body: ir.tape.Tape | None = None
 
-    def __call__(self, name: str, *inputs: Any, **attributes: Any) -> "Symbolic":
+    def __call__(self, name: str, *inputs: Any, **attributes: Any) -> Array:
         values = [None if each is None else self.array(each).value for each in inputs]
         if self._body is None:
             return Symbolic(self, getattr(opset21, name)(*values, **attributes))
@@ -38,7 +40,7 @@ class Writer:
         numbers = np.asarray(data)
         return self("Constant", value=ir.tensor(numbers.astype(np.float32 if numbers.dtype.kind == "f" else np.int64)))
 
-    def largest(self, values: "Symbolic", count: "Symbolic") -> "Symbolic":
+    def largest(self, values: "Symbolic", count: "Symbolic") -> Array:
         """Their places along the last axis. Only for the body of a loop."""
         assert self._body is not None
         return Symbolic(
@@ -56,7 +58,7 @@ class Writer:
         self._body = None
         graph = ir.Graph([number, goes_on], results, nodes=tape.nodes, name="body")
         stack = self("Loop", count, count >= 0, count, body=graph)
-        stack.value.producer().resize_inputs(2)  # type: ignore[union-attr]  # onnxscript insists on a carried value
+        stack.value.producer().resize_inputs(2)  # onnxscript insists on a carried value
         return stack
 
 
@@ -96,4 +98,4 @@ class Symbolic(NDArrayOperatorsMixin):
 
     def sizes(self, axes: int) -> list["Symbolic"]:
         shape = self.write("Shape", self)
-        return [np.take(shape, axis) for axis in range(axes)]  # type: ignore[call-overload]
+        return [np.take(shape, axis) for axis in range(axes)]

@@ -73,7 +73,7 @@ def sparse_attention(
     first_row, lead, columns = offset // block, offset % block, (keys + (block - 1)) // block
     rows = (lead + queries + (block - 1)) // block
     numbers = (first_row + _count_up(rows)).reshape(1, -1, 1)
-    starts, ends = _ranges(write, sparsity, period, numbers, sparsity.count(first_row + rows, columns))
+    starts, ends = _ranges(write, sparsity, period, numbers, sparsity.extent(first_row + rows, columns))
     scaled = query.to("FLOAT") * (write("Pow", size.to("FLOAT"), -0.5) if scale is None else scale)
     query_blocks = _in_blocks(write, scaled, block, lead, rows)
     key_blocks, value_blocks = (_in_blocks(write, each, block, 0, columns) for each in (key, value))

@@ -93,7 +93,9 @@ def _long_check(program: Program) -> Iterator[list[Tensor]]:
     """A short input fills every block of a layout, so it would show nothing of sparse attention."""
     ops = program.module.graph.find_nodes(op="call_function", target=kernels.sparse_attention)
     signature, blocks = program.signature, [AttentionCall(*node.args).block for node in ops]
-    of_tokens = {signature.sizes.get(spec.shape[-1]) for spec in signature.tensors if spec.vocabulary and spec.shape}
+    of_tokens = {
+        signature.sizes.get(str(spec.shape[-1])) for spec in signature.tensors if spec.vocabulary and spec.shape
+    }
     likeliest_lengths = sorted(set(signature.sizes.values()), key=lambda size: (size in of_tokens, size), reverse=True)
     for count, length in itertools.product(_CHECKED_BLOCKS, likeliest_lengths if blocks else ()):
         longer = max(length, count * max(blocks) - 3)

@@ -75,7 +75,7 @@ parsed = functools.lru_cache(maxsize=256)(Sparsity.parse)
 def _tile_ranges(sparsity: Sparsity, period: int, region: Region, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Starts and lengths of ascending ranges that do not overlap, as [heads, rows, ranges]."""
     block, height, width = sparsity.pattern.block, region.height, region.width
-    count = np.array(sparsity.count(ceil_div(region.end_row * height, block), ceil_div(region.columns * width, block)))
+    count = np.array(sparsity.extent(ceil_div(region.end_row * height, block), ceil_div(region.columns * width, block)))
     sparsity.pattern.check_reaches(int(count))
     heads = np.arange(period).reshape(-1, 1, 1)
     spans = [np.broadcast_arrays(*span, heads, rows) for span in sparsity.spans(heads, rows * height // block, count)]

@@ -144,8 +144,8 @@ class BlockPattern(Settings):
             raise ValueError("num_different_global_patterns above 1 needs different_layout_per_head")
 
     def _check_patterns(self) -> None:
-        if not self.patterns or any(pattern.mode == "per_head" for pattern in self.patterns):
-            raise ValueError("patterns needs at least one pattern, and none of them can be per_head")
+        if not self.patterns:
+            raise ValueError("patterns needs at least one pattern")
         if any(pattern.block != self.block for pattern in self.patterns):
             raise ValueError(f"each of the patterns must have blocks of {self.block} too")
 
@@ -153,7 +153,10 @@ class BlockPattern(Settings):
     @classmethod
     def _pass_block_on(cls, settings: dict[str, object]) -> dict[str, object]:
         patterns = settings.get("patterns")
-        if "block" not in settings or not isinstance(patterns, list | tuple):
+        if not isinstance(patterns, list | tuple):
             return settings
-        given = [{"block": settings["block"], **each} if isinstance(each, dict) else each for each in patterns]
+        if any(each.get("patterns") if isinstance(each, dict) else getattr(each, "patterns", ()) for each in patterns):
+            raise ValueError("patterns cannot hold patterns of their own")
+        block = {"block": settings["block"]} if "block" in settings else {}
+        given = [block | each if isinstance(each, dict) else each for each in patterns]
         return {**settings, "patterns": given}

@@ -3,7 +3,6 @@
 ONNX export runs this same code on symbolic arrays, so it never branches on an array, and keeps to a few functions.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self, get_args
 
@@ -46,7 +45,7 @@ class Sparsity(NamedTuple):
             raise ValueError(f"a layout starts with one of {get_args(Role)}, not {role[:20]!r}")
         return cls(BlockPattern.model_validate_json(settings), role)  # type: ignore[arg-type]
 
-    def count(self, end_row: Array, key_blocks: Array) -> Array:
+    def extent(self, end_row: Array, key_blocks: Array) -> Array:
         """The number of blocks that the layout is built for."""
         return np.maximum(key_blocks, 1 if self.role == "cross" else end_row)
 
@@ -75,6 +74,10 @@ def _globals(pattern: BlockPattern, grid: Grid, horizontal: bool) -> Iterator[Sp
     yield starts, ends
     if horizontal:
         yield _where_inside(grid, starts, ends, (0, grid.count))
+
+
+def _longformer(pattern: BlockPattern, grid: Grid) -> list[Span]:
+    return [*_band(pattern, grid), *_globals(pattern, grid, horizontal=True)]
 
 
 def _scrambled(number: Array) -> Array:
@@ -153,8 +156,8 @@ _PARTS: dict[str, Any] = {
     "dense": lambda pattern, grid: [(0, grid.count)],
     "fixed": _fixed,
     "variable": _variable,
-    "bigbird": lambda *given: itertools.chain(_band(*given), _globals(*given, True), _random(*given)),
-    "bslongformer": lambda *given: itertools.chain(_band(*given), _globals(*given, True)),
+    "bigbird": lambda pattern, grid: [*_longformer(pattern, grid), *_random(pattern, grid)],
+    "bslongformer": _longformer,
     "local_sliding_window": _band,
     "lines": _lines,
     "per_head": _per_head,

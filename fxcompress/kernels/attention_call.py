@@ -13,6 +13,9 @@ LARGEST_HEAD = 256
 MASK_TYPES = (torch.bool, *FLOAT_TYPES)
 _FARTHEST = 1 << 30
 
+HIDING = -1e4
+"""Models add this or less to the scores that they hide."""
+
 SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor? padding, Tensor? bias, str layout, "
     "SymInt offset, SymInt? before, SymInt? after, float? scale"
@@ -106,7 +109,8 @@ class AttentionCall(NamedTuple):
             padding = _with_unit_stride(padding.expand(batch, heads, 1, keys))
         if bias is not None:
             bias = bias.expand(batch, heads, queries, keys)
-        return type(self)(*map(_with_unit_stride, (query, key, value)), padding, bias, *self[5:])
+        query, key, value = map(_with_unit_stride, (query, key, value))
+        return type(self)(query, key, value, padding, bias, *self[5:])
 
     def results(self) -> tuple[Tensor, Tensor]:
         """Room for the output, and for each query's peak score and the inverse of its sum: [batch, heads, 2, queries].
@@ -114,8 +118,8 @@ class AttentionCall(NamedTuple):
         The output has the query's order in memory, so that merging its heads takes no copy.
         """
         query, size = self.query, self.value.shape[3]
-        is_like_query = size == query.shape[3] and query.stride(3) == 1 and size > 1
-        out = torch.empty_like(query) if is_like_query else query.new_empty((*query.shape[:3], size))
+        out = torch.empty_like(query) if size == query.shape[3] else None
+        out = out if out is not None and out.stride(3) == 1 else query.new_empty((*query.shape[:3], size))
         return out, query.new_empty((*query.shape[:2], 2, query.shape[2]), dtype=torch.float32)
 
     def checked_results(self, gradient: Tensor, out: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -32,7 +32,8 @@ class LiveBlocks(NamedTuple):
         periods = heads // index.heads
         all_heads = (np.arange(periods)[:, None] * index.heads + own_heads).ravel()
         parts = all_heads, np.tile(rows, periods), np.tile(columns, periods)
-        return cls(*(torch.from_numpy(part).to(device) for part in parts), block)  # type: ignore[call-arg]
+        head, row, column = (torch.from_numpy(part).to(device) for part in parts)
+        return cls(head, row, column, block)
 
     def transposed(self) -> Self:
         return self._replace(rows=self.columns, columns=self.rows)
@@ -104,8 +105,9 @@ def gradients(call: AttentionCall, gradient: Tensor, wanted: Sequence[bool]) -> 
     places = [place for place, is_wanted in enumerate(wanted) if is_wanted]
 
     def of_wanted(*tensors: Tensor) -> Tensor:
-        return _attention(call._replace(**{call._fields[at]: each for at, each in zip(places, tensors, strict=True)}))
+        given = dict(zip(places, tensors, strict=True))
+        return _attention(AttentionCall._make(given.get(place, argument) for place, argument in enumerate(call)))
 
-    _, pull_back = torch.func.vjp(of_wanted, *(call[place] for place in places))
+    pull_back = torch.func.vjp(of_wanted, *(call[place] for place in places))[1]
     found = dict(zip(places, pull_back(gradient), strict=True))
     return tuple(found.get(place) for place in range(len(wanted)))

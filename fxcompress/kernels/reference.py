@@ -28,9 +28,10 @@ def as_addend(mask: Tensor) -> Tensor:
     return mask.masked_fill(mask == torch.finfo(mask.dtype).min, -math.inf)
 
 
-def attention_weights(call: AttentionCall) -> Tensor:
-    """[batch, heads, queries, keys], in float32 or wider."""
-    query, key = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in call[:2])
+def sparse_attention(*arguments: Any) -> Tensor:
+    """The op's first result."""
+    call = AttentionCall(*arguments)
+    query, key, value = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in call[:3])
     (_, heads, queries, _), keys, block = query.shape, key.shape[2], call.block
     region = call.region(block, block)._replace(before=None, after=None)
     index = block_index(call.layout, heads, region)
@@ -44,12 +45,5 @@ def attention_weights(call: AttentionCall) -> Tensor:
     for addend in (as_addend(mask) for mask in (call.padding, call.bias) if mask is not None):
         scores, is_visible = scores + addend, is_visible & (addend != -math.inf)
     sees_any = is_visible.any(-1, keepdim=True)
-    return scores.masked_fill(~is_visible, -math.inf).masked_fill(~sees_any, 0).softmax(3) * sees_any
-
-
-def sparse_attention(*arguments: Any) -> Tensor:
-    """The op's first result."""
-    call = AttentionCall(*arguments)
-    weights = attention_weights(call)
-    value = call.value.repeat_interleave(call.query.shape[1] // call.value.shape[1], 1)
-    return (weights @ value.to(weights.dtype)).to(call.query.dtype)
+    weights = scores.masked_fill(~is_visible, -math.inf).masked_fill(~sees_any, 0).softmax(3) * sees_any
+    return (weights @ value.repeat_interleave(heads // value.shape[1], 1)).to(call.query.dtype)

@@ -35,9 +35,9 @@ def record(request):
 def race(benchmark, record):
     """The speed-up is the median over rounds in which all take turns, so a change in load falls on all alike."""
 
-    def race(ours, peers, target=None, seconds=0.04):
+    def race(ours, peers, target=None, seconds=0.04, rounds=ROUNDS):
         benchmark(ours)
-        rounds = [[_median_time(run, seconds) for run in (ours, *peers.values())] for _ in range(ROUNDS)]
+        rounds = [[_median_time(run, seconds) for run in (ours, *peers.values())] for _ in range(rounds)]
         ratios = {name: statistics.median(times[at] / times[0] for times in rounds) for at, name in enumerate(peers, 1)}
         benchmark.extra_info["speed_ups"] = ratios
         milliseconds = 1e3 * statistics.median(times[0] for times in rounds)

@@ -1,9 +1,15 @@
 """Run one stage of a model's life in a new process, and print its times and memory as JSON."""
 
+import functools
 import json
+import os
+import statistics
+import subprocess
 import sys
 import threading
 import time
+import timeit
+from pathlib import Path
 
 import psutil
 import torch
@@ -32,7 +38,7 @@ def peak_growth(function):
 
     threading.Thread(target=watch).start()
     try:
-        return function(), max(seen) - seen[0]
+        return function(), max(*seen, process.memory_info().rss) - seen[0]
     finally:
         done.set()
 
@@ -59,6 +65,23 @@ def export_stage(folder):
     timed("export", fxcompress.export_onnx, fxcompress.load(folder), f"{folder}/model.onnx")
 
 
+def attend_stage(block, length):
+    """Memory is the peak of the first call, with its inputs."""
+    config = {"mode": "bigbird", "block": int(block), "num_random_blocks": 1}
+    layout = fxcompress.Layout.from_config(config, heads=12, length=int(length))
+    tensors = torch.randn(3, 1, 12, int(length), 64)
+    attend = functools.partial(fxcompress.sparse_attention, *tensors, layout)
+    growth = peak_growth(lambda: timed("first call", attend))[1]
+    seconds = statistics.median(timeit.repeat(attend, number=1, repeat=21))
+    figures.update(memory=tensors.nbytes + growth, seconds=seconds, blocks=layout.live_blocks)
+
+
+def stage(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    return json.loads(subprocess.check_output([sys.executable, __file__, *arguments], env=environment))
+
+
 if __name__ == "__main__":
-    {"compile": compile_stage, "load": load_stage, "export": export_stage}[sys.argv[1]](*sys.argv[2:])
+    stages = {"compile": compile_stage, "load": load_stage, "export": export_stage, "attend": attend_stage}
+    stages[sys.argv[1]](*sys.argv[2:])
     print(json.dumps(figures))

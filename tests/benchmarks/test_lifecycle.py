@@ -1,23 +1,8 @@
 """Compile, save, load, first call and export of a 135M model, each in a new process."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import real_models as zoo
-
-HERE = Path(__file__).parent
-
-
-def stage(*arguments):
-    command, environment = (
-        [sys.executable, HERE / "lifecycle.py", *arguments],
-        os.environ | {"PYTHONPATH": str(HERE.parent)},
-    )
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+from lifecycle import stage
 
 
 @pytest.mark.parametrize("plan", ["int8", "int4"])

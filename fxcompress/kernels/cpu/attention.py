@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fxcompress.formats.block_index import block_index
 from fxcompress.formats.quantized import ceil_div, round_up
 from fxcompress.kernels.attention_call import SMALLEST_TILE, AttentionCall
 from fxcompress.kernels.cpu.attention_kernels import Backward, Forward, OneQuery
+from fxcompress.kernels.cpu.attention_operands import FIELDS
 from fxcompress.kernels.cpu.attention_tiles import SCALARS, AttentionVariant, Tiles
 from fxcompress.kernels.cpu.jit import Kernel, scratch
 from fxcompress.kernels.cpu.targets import host_target
@@ -22,7 +23,9 @@ _LARGEST_TILE = 64
 _CLAIMS_PER_THREAD = 32
 """Fewer would leave a thread idle at the end. More would spread neighbouring rows, which share keys, over caches."""
 
-_ABSENT = (0,) * 5
+_ABSENT = (0,) * len(FIELDS)
+
+Generator = Callable[[AttentionVariant], Tiles]
 
 
 def attention_variant(call: AttentionCall) -> AttentionVariant:
@@ -34,12 +37,12 @@ def attention_variant(call: AttentionCall) -> AttentionVariant:
 
 
 @functools.cache
-def _kernel(generator: type[Tiles], variant: AttentionVariant) -> tuple[Kernel, int]:
+def _kernel(generator: Generator, variant: AttentionVariant) -> tuple[Kernel, int]:
     generated = generator(variant)
     return Kernel(generated.code, variant.target), 4 * generated.scratch_floats
 
 
-def _run(generator: type[Tiles], call: AttentionCall, results: Sequence[Tensor], parts: int | None = None) -> None:
+def _run(generator: Generator, call: AttentionCall, results: Sequence[Tensor], parts: int | None = None) -> None:
     (batch, heads, queries, _), (_, key_heads, keys, _) = call.query.shape, call.key.shape
     variant = attention_variant(call)
     region = call.region(variant.height, variant.width)

@@ -120,10 +120,16 @@ class Tiles:
                     operand.read(operand.place(self.batch, self.key_head, self.first_key), self.key_count, size, out)
                 yield
 
-    def prefetch(self, key: Value) -> None:
-        """A row of the next tile, which may be anywhere."""
-        for operand, size in ((self.key, self.variant.size), (self.value, self.variant.value_size)):
-            operand.prefetch(operand.place(self.batch, self.key_head, self._next_key + key), size)
+    def prefetch(self, row: Value) -> None:
+        """A row of each tile that is needed next. Softmax leaves the memory idle, so its loop calls this."""
+        variant, key = self.variant, self._next_key + row
+        for operand, head, token, size in (
+            (self.key, self.key_head, key, variant.size),
+            (self.value, self.key_head, key, variant.value_size),
+            (self.query, self.head, self.first + variant.height + row, variant.size),
+            (self.out, self.head, self.first + row, variant.value_size),
+        ):
+            operand.prefetch(operand.place(self.batch, head, token), size)
 
     def _stage_addends(self) -> None:
         padding = self.operand("padding", self.variant.padding)

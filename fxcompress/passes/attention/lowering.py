@@ -12,9 +12,10 @@ from fxcompress import kernels
 from fxcompress.graph.nodes import fake, op_of
 from fxcompress.graph.patterns import OpCall, call
 from fxcompress.graph.prediction import Size, fake_of, is_one, same_size
+from fxcompress.graph.views import RESHAPES
 from fxcompress.kernels.attention_call import LARGEST_HEAD
 from fxcompress.kernels.checks import FLOAT_TYPES
-from fxcompress.passes.attention.ramps import RESHAPES, Limit
+from fxcompress.passes.attention.ramps import Limit
 from fxcompress.passes.attention.roles import Standing, tightest
 from fxcompress.passes.attention.sites import Site, Unsupported
 from fxcompress.passes.attention.terms import Part, full_shape, reshaped, with_leading
@@ -55,7 +56,7 @@ class Lowering(NamedTuple):
 
     @property
     def heads(self) -> Size:
-        return fake_of(self.tensors[0]).shape[1]  # type: ignore[no-any-return]
+        return fake_of(self.tensors[0]).shape[1]
 
     def masks(self, is_causal: bool) -> tuple[str, ...]:
         (padding, bias), (_, before, after, _) = self.tensors[3:], self.settings

@@ -16,14 +16,13 @@ from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.nodes import arguments, fake, op_of, operands, writes
 from fxcompress.graph.patterns import call
 from fxcompress.graph.prediction import fake_of, is_one
+from fxcompress.graph.views import CASTS, reads_stable_values
+from fxcompress.kernels.attention_call import HIDING
 from fxcompress.kernels.checks import FLOAT_TYPES
-from fxcompress.passes.attention.ramps import CASTS, Limit, limits_of, reads_stable_values
+from fxcompress.passes.attention.ramps import Limit, limits_of, ramp_of
 from fxcompress.passes.attention.terms import Part, Term, move_of
 
 aten = torch.ops.aten
-
-HIDING = -1e4
-"""Models add this or less to the scores that they hide."""
 
 FILLS = {
     **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros), 0),
@@ -95,16 +94,14 @@ class MaskReader:
     def kept_by(self, node: Node) -> tuple[Any, list[Term]] | None:
         """For a `where` or `masked_fill` that hides scores: what it otherwise gives, and where."""
         if op_of(node) == aten.masked_fill:
-            options = [(operands(node)[2], operands(node)[0], operands(node)[1], False)]
+            otherwise, flags, chosen = operands(node)
         elif op_of(node) == aten.where and len(operands(node)) == 3:
-            options = [
-                (operands(node)[2], operands(node)[1], operands(node)[0], True),
-                (*operands(node)[1:], operands(node)[0], False),
-            ]
+            flags, chosen, otherwise = operands(node)
         else:
             return None
-        found = ((kept, self.where(flags, value)) for hidden, kept, flags, value in options if self.hides(hidden))
-        return next(found, None)
+        if self.hides(chosen):
+            return otherwise, self.where(flags, False)
+        return (chosen, self.where(flags, True)) if self.hides(otherwise) else None
 
     def where(self, node: Node, value: Any) -> list[Term]:
         """Terms that all hold just where a tensor of two values has this one."""
@@ -150,7 +147,7 @@ class MaskReader:
                 if move := move_of(node):
                     narrow = move(self._narrowed(operands(node)[0]))
                 elif _is_elementwise(node):
-                    args, kwargs = map_arg((operands(node), node.kwargs), self._narrowed)
+                    args, kwargs = map_arg((node.args, node.kwargs), self._narrowed)  # type: ignore[arg-type]
                     narrow = call(node.target, *args, **kwargs)
                 else:
                     return node
@@ -177,6 +174,8 @@ class MaskReader:
             return None if filled is None else Choice((), filled, filled)
         if op in (aten.tril, aten.triu):
             return self._triangle(node)
+        if (ramp := ramp_of(node, self._constants)) and ramp.number is not None:
+            return Choice((), ramp.number, ramp.number)
         if compared := limits_of(node, self._constants):
             return Choice(tuple(compared[0]), compared[1], compared[1] ^ bool(compared[0]))
         if move := move_of(node):

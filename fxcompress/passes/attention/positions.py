@@ -15,8 +15,8 @@ from fxcompress.graph.capture import Captured, capture
 from fxcompress.graph.nodes import arguments, fake, op_of, operands
 from fxcompress.graph.source import Source
 from fxcompress.graph.structure import rebuild
+from fxcompress.graph.views import BROADCASTS, CASTS, COPIES
 from fxcompress.passes.attention.masks import as_band
-from fxcompress.passes.attention.ramps import BROADCASTS, CASTS, COPIES
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ class _Read(NamedTuple):
     key: str
     axis: int
     first: int
-    count: int
+    length: int
 
 
 def _capture_short(source: Source, call: Call) -> Captured:
@@ -106,7 +106,7 @@ def _reads(graph: Captured) -> Iterator[_Read]:
     runs = _Run(graph, _SHORT // 2), _Run(graph, _SHORT // 2 + 1)
     for node in graph.module.graph.nodes:
         short, long = (run.read(node) for run in runs)
-        if short and long and short.count != long.count:
+        if short and long and short.length != long.length:
             if short.first != long.first:
                 raise PlanError("`positions` needs a first call without a cache, to see where the positions start.")
             yield short

@@ -1,6 +1,7 @@
 """Recognise tensors of token positions, and the comparisons between them that make a mask causal or a window."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +9,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcompress.graph.constants import Constants, as_constant
-from fxcompress.graph.nodes import arguments, changes_after, fake, op_of, operands
+from fxcompress.graph.nodes import arguments, fake, op_of, operands
 from fxcompress.graph.prediction import Size, fake_of, is_one, same_sizes
+from fxcompress.graph.views import BROADCASTS, CASTS, COPIES, RESHAPES, reads_stable_values, slice_start, swapped_axes
 
 aten = torch.ops.aten
-
-COPIES = {aten.contiguous, aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy}
-BROADCASTS = {aten.expand, aten.expand_as, aten.broadcast_to}
-CASTS = {aten.to, aten.type_as, aten._to_copy}
-RESHAPES = {aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.flatten, aten.unflatten}
-RESHAPES |= {aten.view_as, aten.reshape_as}
 
 _AT_MOST = {aten.le: (1, 0), aten.lt: (1, 1), aten.ge: (-1, 0), aten.gt: (-1, 1)}
 """Each comparison as `sign * (left - right) + addend <= 0`."""
@@ -39,6 +35,12 @@ class Ramp(NamedTuple):
     slopes: Mapping[int, int]
     start: Size
 
+    @property
+    def number(self) -> int | None:
+        """Its one value, if that is known."""
+        is_known = isinstance(self.start, int) or self.start.node.expr.is_Integer
+        return int(self.start) if is_known and not self.slopes else None
+
     def plus(self, other: "Ramp", factor: int = 1) -> "Ramp":
         axes = {*self.slopes, *other.slopes}
         slopes = {axis: self.slopes.get(axis, 0) + factor * other.slopes.get(axis, 0) for axis in axes}
@@ -47,36 +49,8 @@ class Ramp(NamedTuple):
 
 _ZERO = Ramp({}, 0)
 
-
-def reads_stable_values(node: Node) -> bool:
-    """Whether a call's result can still be worked out from its arguments, at any later point."""
-    return not any(changes_after(each, node) for each in (node, *node.all_input_nodes))
-
-
-def swapped_axes(node: Node) -> list[int] | None:
-    """The order in which a transpose takes its input's axes."""
-    op, order = op_of(node), list(range(fake(node).ndim))
-    if op == aten.permute:
-        return [axis % len(order) for axis in operands(node)[1]]
-    if op == aten.numpy_T:
-        return order[::-1]
-    if op not in (aten.transpose, aten.swapaxes, aten.mT, aten.t) or len(order) < 2:
-        return None
-    first, second = operands(node)[1:] or (-1, -2)
-    order[first], order[second] = order[second], order[first]
-    return order
-
-
-def slice_start(node: Node) -> Size | None:
-    """The first index that a slice with a step of 1 takes."""
-    settings = arguments(node)
-    axis, start, end = settings["dim"], fake_of(settings["start"]) or 0, fake_of(settings["end"])
-    if settings["step"] != 1 or not isinstance(start, int | torch.SymInt):
-        return None
-    if statically_known_true(start >= 0):
-        return start
-    takes_the_rest = end is None or statically_known_true(end >= 2**62)
-    return fake(settings["self"]).shape[axis] - fake(node).shape[axis] if takes_the_rest else None
+Settings = Mapping[str | int, Any]
+Reader = Callable[[Any], Ramp | None]
 
 
 def _long_axes(node: Node) -> list[int]:
@@ -84,37 +58,87 @@ def _long_axes(node: Node) -> list[int]:
 
 
 def ramp_of(node: Any, constants: Constants) -> Ramp | None:
+    """A boolean tensor is a ramp only if it is the same throughout."""
     value = fake_of(node)
     if not isinstance(value, torch.Tensor):
         return Ramp({}, value) if type(value) in (int, torch.SymInt) else None
-    if value.dtype not in (torch.int64, torch.int32) or not reads_stable_values(node):
+    if value.dtype not in (torch.int64, torch.int32, torch.bool) or not reads_stable_values(node):
         return None
-    ramp = _computed_ramp(node, constants)
+    if constant := as_constant(node, constants):
+        numbers, axes = constant.value.flatten().long(), _long_axes(node)
+        is_counting = len(axes) == 1 and len(numbers) > 0 and bool((numbers.diff() == 1).all())
+        ramp = Ramp({axes[0]: 1}, int(numbers[0])) if is_counting else None
+    else:
+        read = functools.partial(ramp_of, constants=constants)
+        ramp = _RULES.get(op_of(node), _moved)(node, arguments(node), read)
+    if ramp and value.dtype == torch.bool:
+        return ramp if ramp.number in (0, 1) else None
     return ramp and ramp._replace(slopes={axis: ramp.slopes[axis] for axis in _long_axes(node) if axis in ramp.slopes})
 
 
-def _computed_ramp(node: Node, constants: Constants) -> Ramp | None:
-    op, settings = op_of(node), arguments(node)
-    if constant := as_constant(node, constants):
-        numbers, axes = constant.value.flatten(), _long_axes(node)
-        is_counting = len(axes) == 1 and bool((numbers.diff() == 1).all()) and len(numbers) > 0
-        return Ramp({axes[0]: 1}, int(numbers[0])) if is_counting else None
-    if op == aten.arange:
-        start = ramp_of(settings.get("start", 0), constants)
-        return start and Ramp({-1: 1}, start.start) if settings.get("step", 1) == 1 else None
-    if op in (aten.add, aten.sub):
-        left, right = (ramp_of(settings[name], constants) for name in ("self", "other"))
-        return left.plus(right, 1 if op == aten.add else -1) if left and right and settings["alpha"] == 1 else None
-    is_view = op in (*COPIES, *BROADCASTS, *CASTS, *RESHAPES, aten.slice, aten.neg) or swapped_axes(node)
-    source: Any = operands(node)[0] if is_view else None
-    if not (ramp := ramp_of(source, constants)):
+def _counted(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    start = read(settings.get("start", 0))
+    return start and Ramp({-1: 1}, start.start) if settings.get("step", 1) == 1 else None
+
+
+def _summed(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    left, right = read(settings["self"]), read(settings["other"])
+    return left.plus(right, 1 if op_of(node) == aten.add else -1) if left and right and settings["alpha"] == 1 else None
+
+
+def _compared(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    left, right = read(settings["self"]), read(settings["other"])
+    difference = left.plus(right, -1).number if left and right else None
+    return None if difference is None else Ramp({}, int((difference == 0) == (op_of(node) == aten.eq)))
+
+
+def _accumulated(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    return _ZERO if (ramp := read(settings["self"])) and ramp.number == 0 else None
+
+
+def _differenced(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    """transformers looks for packed sequences in the steps between positions, even where it made them itself."""
+    ramp, first, axis = read(settings["self"]), read(settings["prepend"]), _axis(node, settings["dim"])
+    if not ramp or not first or settings["n"] != 1 or settings["append"] is not None:
         return None
-    if op == aten.neg:
-        return _ZERO.plus(ramp, -1)
-    if op == aten.slice:
-        start, axis = slice_start(node), settings["dim"] % fake(node).ndim - fake(node).ndim
-        return None if start is None else ramp._replace(start=ramp.start + start * ramp.slopes.get(axis, 0))
-    if order := swapped_axes(node):
+    step = ramp.plus(Ramp({axis: ramp.slopes.get(axis, 0)}, 0), -1).plus(first, -1).number
+    is_even = is_one(fake(node).shape[axis]) or step == ramp.slopes.get(axis, 0)
+    return Ramp({}, step) if step is not None and is_even and is_one(fake(settings["prepend"]).shape[axis]) else None
+
+
+def _indexed(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    ramp, indices = read(settings["self"]), settings["indices"]
+    is_plain = all(each is not None and fake(each).dtype != torch.bool for each in indices)
+    if not ramp or not is_plain or len(indices) != fake(settings["self"]).ndim:
+        return None
+    result = Ramp({}, ramp.start)
+    for axis, slope in ramp.slopes.items():
+        index = read(indices[axis])
+        if not index or _not_above_zero(_ZERO.plus(index, -1)) != []:  # a negative one counts from the end
+            return None
+        result = result.plus(index, slope)
+    return result
+
+
+def _axis(node: Node, dim: int) -> int:
+    return int(dim % fake(node).ndim - fake(node).ndim)
+
+
+def _sliced(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    ramp, start = read(settings["self"]), slice_start(node)
+    if not ramp or start is None:
+        return None
+    return ramp._replace(start=ramp.start + start * ramp.slopes.get(_axis(node, settings["dim"]), 0))
+
+
+def _moved(node: Node, settings: Settings, read: Reader) -> Ramp | None:
+    op, order = op_of(node), swapped_axes(node)
+    if not (order or op in (*COPIES, *BROADCASTS, *CASTS, *RESHAPES, aten.neg)):
+        return None
+    source = operands(node)[0]
+    if not (ramp := read(source)):
+        return None
+    if order:
         moves = {old - len(order): new - len(order) for new, old in enumerate(order)}
     elif op in RESHAPES:
         old_axes, new_axes = _long_axes(source), _long_axes(node)
@@ -122,8 +146,14 @@ def _computed_ramp(node: Node, constants: Constants) -> Ramp | None:
             return None
         moves = dict(zip(old_axes, new_axes, strict=True))
     else:
-        return ramp
+        return _ZERO.plus(ramp, -1) if op == aten.neg else ramp
     return ramp._replace(slopes={moves[axis]: slope for axis, slope in ramp.slopes.items()})
+
+
+_RULES = {
+    **{aten.arange: _counted, aten.add: _summed, aten.sub: _summed, aten.eq: _compared, aten.ne: _compared},
+    **{aten.cumsum: _accumulated, aten.diff: _differenced, aten.index: _indexed, aten.slice: _sliced},
+}
 
 
 def _not_above_zero(ramp: Ramp) -> list[Limit] | None:

@@ -12,8 +12,9 @@ from fxcompress.graph.constants import Constants
 from fxcompress.graph.nodes import arguments, changes_after, fake, op_name, op_of, operands
 from fxcompress.graph.patterns import call
 from fxcompress.graph.prediction import fake_of, is_one, same_size, same_sizes
+from fxcompress.graph.views import CASTS, COPIES, RESHAPES, swapped_axes
 from fxcompress.passes.attention.masks import MaskReader
-from fxcompress.passes.attention.ramps import CASTS, COPIES, RESHAPES, Limit, swapped_axes
+from fxcompress.passes.attention.ramps import Limit
 from fxcompress.passes.attention.terms import Part, Term, full_shape, move_of, with_leading
 
 aten = torch.ops.aten
@@ -88,7 +89,7 @@ def site_of(root: Node, constants: Constants) -> Site:
     return _with_shared_heads(Site(*tensors, tensors, settings["scale"], (*terms, *limits)))
 
 
-def _before_repeating(part: Any) -> Node | None:
+def _before_repeating(part: Any) -> Part | None:
     """The key or value heads that were each copied for a group of query heads."""
     while op_of(part) in COPIES:
         part = part.args[0]
@@ -106,7 +107,7 @@ def _before_repeating(part: Any) -> Node | None:
     shapes = fake(single).shape, [*fake(copied).shape[:2], 1, *fake(part).shape[2:]]
     return (
         call(aten.squeeze, single, 2) if same_sizes(*shapes) and same_size(shapes[0][0], fake(part).shape[0]) else None
-    )  # type: ignore[return-value]
+    )
 
 
 def _with_shared_heads(site: Site) -> Site:

@@ -36,7 +36,7 @@ _LAYOUT = AttentionCall._fields.index("layout")
 
 
 def _sparse_ops(graph: Graph) -> list[Node]:
-    return graph.find_nodes(op="call_function", target=kernels.sparse_attention)  # type: ignore[no-any-return]
+    return graph.find_nodes(op="call_function", target=kernels.sparse_attention)
 
 
 def _nests_attention(node: Node) -> bool:

@@ -10,7 +10,8 @@ from torch.fx import Node
 from fxcompress.graph.nodes import arguments, fake, op_of, operands
 from fxcompress.graph.patterns import OpCall, call
 from fxcompress.graph.prediction import Size, fake_of, is_one, same_size, same_sizes
-from fxcompress.passes.attention.ramps import BROADCASTS, COPIES, RESHAPES, Limit, slice_start, swapped_axes
+from fxcompress.graph.views import BROADCASTS, COPIES, RESHAPES, slice_start, swapped_axes
+from fxcompress.passes.attention.ramps import Limit
 
 aten = torch.ops.aten
 
@@ -67,7 +68,8 @@ def _sliced(node: Node, axis: int, start: Size, term: Term) -> Term:
 
 def move_of(node: Node) -> Move | None:
     """How the terms of a view's input become its own. None unless rows stay queries and columns stay keys."""
-    op, source = op_of(node), operands(node)[0] if operands(node) else None
+    op = op_of(node)
+    source: Any = next(iter(operands(node)), None)
     if op in COPIES or op in BROADCASTS:
         return lambda term: term
     if not isinstance(fake_of(source), torch.Tensor) or not isinstance(fake(node), torch.Tensor):
