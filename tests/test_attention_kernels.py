@@ -80,7 +80,8 @@ def test_outputs_and_gradients_match_the_reference(device, case):
 @pytest.mark.parametrize("block", [16, 32, 64, 128])
 @pytest.mark.parametrize("after", [None, 0])
 def test_ragged_lengths(length, block, after):
-    assert error_in_tolerances(random_call(length, block=block, sizes=(64, 64), reach=(0, None, after))) <= 1
+    call = random_call(length, block=block, sizes=(64, 64), reach=(0, None, after))
+    assert error_in_tolerances(call._replace(key=call.key.contiguous())) <= 1
 
 
 _LIMITS = st.none() | st.integers(-20, 90)

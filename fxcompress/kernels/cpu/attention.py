@@ -16,7 +16,8 @@ from fxcompress.kernels.attention_call import SMALLEST_TILE, AttentionCall
 from fxcompress.kernels.cpu.attention_kernels import Backward, Forward, OneQuery
 from fxcompress.kernels.cpu.attention_operands import FIELDS
 from fxcompress.kernels.cpu.attention_tiles import SCALARS, AttentionVariant, Tiles
-from fxcompress.kernels.cpu.jit import Kernel, scratch
+from fxcompress.kernels.cpu.jit import Kernel
+from fxcompress.kernels.cpu.memory import prefer_huge_pages, scratch
 from fxcompress.kernels.cpu.targets import host_target
 
 _LARGEST_TILE = 64
@@ -81,6 +82,7 @@ def _run(generator: Generator, call: AttentionCall, results: Sequence[Tensor], p
 def sparse_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     given = AttentionCall(*arguments)
     call, results = given.for_kernel(), given.results()
+    prefer_huge_pages(results[0])
     if call.query.numel():
         _run(OneQuery if call.query.shape[2] == 1 else Forward, call, results)
     return results
@@ -93,13 +95,12 @@ def sparse_attention_backward(gradient: Tensor, out: Tensor, statistics: Tensor,
     batch, key_heads, keys, _ = call.key.shape
     lines = batch * key_heads
     parts = ceil_div(2 * threads, lines) if lines % threads else 1
-    sums = [
-        out.new_zeros(
-            (lines, parts, round_up(keys, variant.width), round_up(size, variant.target.lanes)), dtype=torch.float32
-        )
-        for size in (variant.size, variant.value_size)
-    ]
-    query_gradient = out.new_empty(call.query.shape)
+    rows, lanes = round_up(keys, variant.width), variant.target.lanes
+    shapes = [(lines, parts, rows, round_up(size, lanes)) for size in (variant.size, variant.value_size)]
+    query_gradient, sums = out.new_empty(call.query.shape), [statistics.new_empty(shape) for shape in shapes]
+    for tensor in (query_gradient, *sums):
+        prefer_huge_pages(tensor)
+    sums = [each.zero_() for each in sums]
     if call.query.numel():
         _run(Backward, call, (out, statistics, gradient, query_gradient, *sums), parts)
     totals = (

@@ -7,7 +7,7 @@ import torch
 
 from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.matrices import Matrix
-from fxcompress.kernels.cpu.vector import F32, I8, Code, Value
+from fxcompress.kernels.cpu.vector import F32, I8, Code, Pointer, Value
 
 FIELDS = ("address", "batch", "head", "row", "column")
 """The arguments that describe a tensor: its address and four strides."""
@@ -50,6 +50,15 @@ class Operand:
 
             self._each_vector(columns, copy)
         out.clear(lanes, rows)
+
+    def tile(self, place: Value, rows: Value, columns: int, room: Matrix) -> Matrix:
+        """The tensor's own memory, where it lies just as a copy in `room` would."""
+        code, is_alike = self._code, self._dtype == torch.float32 and columns == room.columns
+        is_usable = self._row.equals(columns) & rows.equals(room.rows) & is_alike
+        with code.when(~is_usable):
+            self.read(place, rows, columns, room)
+        start = code.builder.select(is_usable.raw, (self._flags.cast(F32) + place).raw, room.start.raw)
+        return room._replace(start=Pointer(code, start, F32))
 
     def read_strided(self, place: Value, rows: Value, columns: Value, out: Matrix) -> None:
         """For columns that may be broadcast or spread out."""

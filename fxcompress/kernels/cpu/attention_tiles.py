@@ -56,7 +56,6 @@ class Tiles:
         self.scratch_floats = 0
         with code.tasks() as task:
             self._scratch = code.pointer(given["scratch"] + task * given["task_bytes"], F32)
-            self.keys, self.values = (self.matrix(variant.width, size) for size in (self.size, self.value_size))
             self.addends = self.matrix(1, variant.width)
             with code.claims(code.pointer(given["counter"], I64), given["items"], given["claim"]) as item:
                 self.emit(item)
@@ -113,12 +112,12 @@ class Tiles:
             self.key_count = (given["keys"] - self.first_key).min(variant.width)
             self._stage_addends()
             with code.when(~self._all_addends_are(-math.inf)):
-                for operand, size, out in (
-                    (self.key, variant.size, self.keys),
-                    (self.value, variant.value_size, self.values),
-                ):
-                    operand.read(operand.place(self.batch, self.key_head, self.first_key), self.key_count, size, out)
+                self.keys, self.values = self._tile(self.key, variant.size), self._tile(self.value, variant.value_size)
                 yield
+
+    def _tile(self, operand: Operand, size: int) -> Matrix:
+        room = self.matrix(self.variant.width, round_up(size, self.lanes))
+        return operand.tile(operand.place(self.batch, self.key_head, self.first_key), self.key_count, size, room)
 
     def prefetch(self, row: Value) -> None:
         """A row of each tile that is needed next. Softmax leaves the memory idle, so its loop calls this."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -58,18 +57,3 @@ class Kernel:
         """Run every task, without the GIL. `arguments` is an array of 64-bit integers."""
         if self._parallel_for(0, tasks, 1, self._address, arguments):
             raise RuntimeError("torch's thread pool could not run a kernel")
-
-
-class _Scratch(threading.local):
-    """Working memory for the kernels that one Python thread starts."""
-
-    size = 0
-
-    def reserve(self, nbytes: int) -> int:
-        if nbytes > self.size:
-            self._memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            self.size, self.address = nbytes, self._memory.data_ptr()
-        return self.address
-
-
-scratch = _Scratch()

@@ -13,8 +13,9 @@ from fxcompress.formats.quantized import LARGEST_GROUP, ActivationFormat, Weight
 from fxcompress.formats.tiles import LINE, layout_of
 from fxcompress.kernels.checks import check_bias, check_linear
 from fxcompress.kernels.cpu.activations import InputCoding
-from fxcompress.kernels.cpu.jit import Kernel, scratch
+from fxcompress.kernels.cpu.jit import Kernel
 from fxcompress.kernels.cpu.linear_kernel import POINTERS, LinearVariant, Schedule, generate_linear
+from fxcompress.kernels.cpu.memory import prefer_huge_pages, scratch
 from fxcompress.kernels.cpu.targets import Target, host_target
 from fxcompress.kernels.cpu.weights import WeightCoding, weight_arguments
 
@@ -111,6 +112,7 @@ def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str
         bias = bias.contiguous()
         bias_address = bias.data_ptr()
     x, weight, out = x.contiguous(), weight.contiguous(), x.new_empty(*out_shape)
+    prefer_huge_pages(out)
     addresses = x.data_ptr(), weight.data_ptr(), bias_address, out.data_ptr(), scratch.reserve(scratch_bytes)
     kernel.run(tasks, _pack_pointers(*addresses) + sizes)
     return out
