@@ -75,6 +75,23 @@ def test_leading_axes_broadcast(leading, of_keys):
     torch.testing.assert_close(sparse_attention(query, key, value, layout, bias), expected)
 
 
+def test_a_bias_gets_its_gradient_under_torch_compile():
+    *tensors, bias = inputs = leaves(*[(1, 4, 100, 16)] * 3, (100, 100))
+    compiled = torch.compile(
+        lambda *given: sparse_attention(*given[:3], LAYOUT, given[3]), backend="aot_eager", dynamic=True
+    )
+    expected = F.scaled_dot_product_attention(*tensors, torch.where(LIVE, bias, -torch.inf))
+    assert_same_with_gradients(compiled(*inputs), expected, inputs)
+
+
+def test_the_functions_run_on_a_gpu(gpu):
+    tensors = torch.randn(3, 1, 4, 100, 8)
+    query, key, value = tensors.to(gpu)
+    weights = sparse_softmax(sparse_matmul(query, key, LAYOUT, "sdd", trans_b=True), LAYOUT, scale=8**-0.5)
+    for found in (sparse_matmul(weights, value, LAYOUT, "dsd"), sparse_attention(query, key, value, LAYOUT)):
+        torch.testing.assert_close(found.cpu(), sparse_attention(*tensors, LAYOUT))
+
+
 def test_autocast_and_torch_compile():
     tensors = leaves(*[(1, 4, 100, 16)] * 3)
     with torch.autocast("cpu"):

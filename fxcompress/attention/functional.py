@@ -10,7 +10,7 @@ from fxcompress import kernels
 from fxcompress.attention.calls import as_mask, attention_call, batch_shape
 from fxcompress.attention.layout import Layout
 from fxcompress.kernels.attention_call import check_mask
-from fxcompress.kernels.gathered import LiveBlocks
+from fxcompress.kernels.gathered import LiveBlocks, sum_type
 
 
 def _require_layout(layout: object) -> None:
@@ -88,6 +88,8 @@ def sparse_matmul(
     A sparse tensor is [batch, live blocks, block, block], ordered by head, row and column.
     """
     live = _live_blocks(layout, a)
+    if len(a) != len(b):
+        raise ValueError(f"the operands have batches of {len(a)} and {len(b)}")
     if mode == "sdd":
         return live.sample(_by_token(a, layout, trans_a), _by_token(b, layout, not trans_b))
     if mode == "dds":
@@ -106,7 +108,8 @@ def sparse_softmax(
     live = _live_blocks(layout, scores)
     _check_sparse(scores, layout)
     rows, columns = live.positions()
-    total = scores.to(live.sum_type(scores)) * scale
+    total = scores.to(sum_type(scores))
+    total = total if scale == 1 else total * scale
     for mask in map(as_mask, masks):
         check_mask(mask, (len(scores), layout.heads, layout.length, layout.length))
         total = total + live.addends(mask, rows, columns)

@@ -1,21 +1,25 @@
-"""Block-sparse arithmetic as batched dense products over gathered blocks. Autograd differentiates it, on any device.
+"""Block-sparse arithmetic as batched dense products over gathered blocks. It is differentiable, on any device.
 
 A sparse tensor is [batch, live blocks, block, block], ordered by head, row and column.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcompress.formats.block_index import BlockIndex, block_index
+from fxcompress.formats.block_index import BlockIndex, Region, block_index
 from fxcompress.formats.quantized import ceil_div
 from fxcompress.kernels.attention_call import AttentionCall
+from fxcompress.kernels.cpu.memory import prefer_huge_pages
 from fxcompress.kernels.reference import as_addend
+
+_CPU_RUN_BYTES, _GPU_RUN_BYTES = 1 << 19, 1 << 28
+"""Of the blocks that are gathered at once: within a cache on the CPU, and worth a launch on a GPU."""
 
 
 class LiveBlocks(NamedTuple):
@@ -38,25 +42,13 @@ class LiveBlocks(NamedTuple):
     def transposed(self) -> Self:
         return self._replace(rows=self.columns, columns=self.rows)
 
-    def gather(self, dense: Tensor, which: Tensor) -> Tensor:
-        """[batch, live blocks, block, size] from [batch, heads, tokens, size], by the rows or by the columns."""
-        count = ceil_div(dense.shape[2], self.block)
-        if missing := count * self.block - dense.shape[2]:
-            dense = F.pad(dense, (0, 0, 0, missing))
-        blocks = dense.reshape(dense.shape[0], dense.shape[1] * count, self.block, dense.shape[3])
-        return blocks.index_select(1, self.heads * count + which)
-
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
-        """The live blocks of `left @ right.mT`."""
-        return self.gather(left, self.rows) @ self.gather(right, self.columns).mT
+        """The live blocks of `left @ right.mT`. Dense operands are [batch, heads, tokens, size]."""
+        return _Sample.apply(left, right, self)
 
     def apply(self, sparse: Tensor, dense: Tensor, tokens: int) -> Tensor:
         """`sparse @ dense`, which has `tokens` rows."""
-        (batch, heads, _, size), count = dense.shape, ceil_div(tokens, self.block)
-        products = (sparse @ self.gather(dense, self.columns)).to(self.sum_type(dense))
-        sums = products.new_zeros(batch, heads * count, self.block, size)
-        sums.index_add_(1, self.heads * count + self.rows, products)
-        return sums.view(batch, heads, count * self.block, size)[:, :, :tokens].to(dense.dtype)
+        return _Apply.apply(sparse, dense, self, tokens)
 
     def positions(self) -> tuple[Tensor, Tensor]:
         """The token of each row and of each column, as [live blocks, block, 1] and [live blocks, 1, block]."""
@@ -73,21 +65,105 @@ class LiveBlocks(NamedTuple):
 
     def softmax(self, scores: Tensor, heads: int, rows: int) -> Tensor:
         """Over each row of tokens, in a layout of so many heads and rows of blocks. Hidden rows give zeros."""
-        line, shape = self.heads * rows + self.rows, (len(scores), heads * rows, self.block)
-        own_peaks, peaks = scores.detach().amax(3), scores.new_full(shape, torch.finfo(scores.dtype).min)
-        peaks = peaks.scatter_reduce(1, line[None, :, None].expand_as(own_peaks), own_peaks, "amax")
-        weights = (scores - peaks[:, line, :, None]).exp_()
-        totals = scores.new_zeros(shape).index_add(1, line, weights.sum(3))
-        return weights * totals.masked_fill(totals == 0, 1).reciprocal()[:, line, :, None]
+        return _Softmax.apply(scores, self.heads * rows + self.rows, heads * rows)
+
+
+def sum_type(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _gatherer(live: LiveBlocks, dense: Tensor, which: Tensor) -> Callable[[slice], Tensor]:
+    """For a run of live blocks, the tokens of their rows or of their columns."""
+    (batch, heads, tokens, size), count = dense.shape, ceil_div(dense.shape[2], live.block)
+    whole = F.pad(dense, (0, 0, 0, -tokens % live.block)) if tokens % live.block else dense
+    blocks, places = whole.reshape(batch, heads * count, live.block, size), live.heads * count + which
+    return lambda run: blocks.index_select(1, places[run])
+
+
+def _runs(live: LiveBlocks, dense: Tensor) -> Iterator[slice]:
+    block_bytes = max(len(dense), 1) * live.block * max(dense.shape[3], live.block) * dense.itemsize
+    step = max((_CPU_RUN_BYTES if dense.is_cpu else _GPU_RUN_BYTES) // block_bytes, 1)
+    return (slice(first, first + step) for first in range(0, len(live.rows), step))
+
+
+class _Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(left: Tensor, right: Tensor, live: LiveBlocks) -> Tensor:
+        rows, columns = _gatherer(live, left, live.rows), _gatherer(live, right, live.columns)
+        out = left.new_empty(len(left), len(live.rows), live.block, live.block)
+        prefer_huge_pages(out)
+        for run in _runs(live, left):
+            out[:, run] = rows(run) @ columns(run).mT
+        return out
 
     @staticmethod
-    def sum_type(tensor: Tensor) -> torch.dtype:
-        return torch.promote_types(tensor.dtype, torch.float32)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.live = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (left, right), live = ctx.saved_tensors, ctx.live
+        return (
+            live.apply(gradient, right, left.shape[2]),
+            live.transposed().apply(gradient.mT, left, right.shape[2]),
+            None,
+        )
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(sparse: Tensor, dense: Tensor, live: LiveBlocks, tokens: int) -> Tensor:
+        (batch, heads, _, size), count = dense.shape, ceil_div(tokens, live.block)
+        columns, places = _gatherer(live, dense, live.columns), live.heads * count + live.rows
+        sums = dense.new_zeros((batch, heads * count, live.block, size), dtype=sum_type(dense))
+        for run in _runs(live, dense):
+            sums.index_add_(1, places[run], (sparse[:, run] @ columns(run)).to(sums.dtype))
+        return sums.view(batch, heads, count * live.block, size)[:, :, :tokens].to(dense.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _Sample.setup_context(ctx, inputs, output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (sparse, dense), live = ctx.saved_tensors, ctx.live
+        return live.sample(gradient, dense), live.transposed().apply(sparse.mT, gradient, dense.shape[2]), None, None
+
+
+def _row_sums(sparse: Tensor, lines: Tensor, count: int) -> Tensor:
+    return sparse.new_zeros(len(sparse), count, sparse.shape[2]).index_add(1, lines, sparse.sum(3))[:, lines, :, None]
+
+
+class _Softmax(torch.autograd.Function):
+    """`lines` numbers the row of blocks that each block is in."""
+
+    @staticmethod
+    def forward(scores: Tensor, lines: Tensor, count: int) -> Tensor:
+        own_peaks, weights = scores.amax(3), torch.empty_like(scores)
+        peaks = scores.new_full((len(scores), count, scores.shape[2]), torch.finfo(scores.dtype).min)
+        peaks.scatter_reduce_(1, lines[None, :, None].expand_as(own_peaks), own_peaks, "amax")
+        prefer_huge_pages(weights)
+        totals = _row_sums(torch.sub(scores, peaks[:, lines, :, None], out=weights).exp_(), lines, count)
+        return weights.div_(totals.masked_fill_(totals == 0, 1))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(output)
+        ctx.rows = inputs[1:]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        [weights] = ctx.saved_tensors
+        products = gradient * weights
+        return products.addcmul(weights, _row_sums(products, *ctx.rows), value=-1), None, None
 
 
 def _attention(call: AttentionCall) -> Tensor:
     block, (_, heads, queries, _), keys = call.block, call.query.shape, call.key.shape[2]
-    region, lead = call.region(block, block), call.offset % block
+    # Under torch.compile, sizes may be symbols. The blocks are listed for their present values.
+    region = Region._make(size if size is None else int(size) for size in call.region(block, block))
+    heads, lead = int(heads), call.offset % block
     live = LiveBlocks.of(block_index(call.layout, heads, region), heads, block, call.query.device)
     key, value = (each.float().repeat_interleave(heads // each.shape[1], 1) for each in (call.key, call.value))
     scores = live.sample(F.pad(call.query.float() * call.factor, (0, 0, lead, 0)), key)

@@ -14,7 +14,7 @@ _ALWAYS_MAPPED = 32 << 20
 
 def prefer_huge_pages(fresh: Tensor) -> None:
     """Faulting in a large result 4 KiB at a time takes a third as long as computing it."""
-    if fresh.nbytes >= _ALWAYS_MAPPED and sys.platform == "linux":
+    if fresh.nbytes >= _ALWAYS_MAPPED and sys.platform == "linux" and type(fresh) is Tensor and fresh.is_cpu:
         lead = -fresh.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(fresh.data_ptr() + lead), ctypes.c_size_t(fresh.nbytes - lead)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
