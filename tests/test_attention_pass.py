@@ -285,6 +285,17 @@ def test_shared_key_heads_are_not_copied(repeat):
     assert relative_error(small(*batch), model(*batch)) < 1e-5
 
 
+def test_attention_over_the_pixels_of_a_feature_map():
+    def forward(self, image):
+        query, key, value = (each.flatten(2) for each in self.qkv(image).chunk(3, 1))
+        return torch.bmm(torch.bmm(query.mT, key).softmax(2), value.mT)
+
+    model, image = Function(forward, qkv=nn.Conv2d(3, 3 * SIZE, 1)), torch.randn(2, 3, 7, 9)
+    small = fxcompress.compile(model, SparseAttention(mode="dense"))
+    assert relative_error(small(image), model(image)) < 1e-5
+    assert small.report.attention[0].layout
+
+
 def test_a_length_that_depends_on_the_data():
     def forward(self, x, keeps):
         tokens = self.project(x)[keeps].view(-1, HEADS, SIZE).transpose(0, 1)

@@ -26,11 +26,11 @@ aten = torch.ops.aten
 def _folded_heads(query: Node, lines: Size) -> Size:
     """How many heads share the first axis with the batch, from the view that put them there."""
     size, node = fake(query).shape[-1], query
-    while op_of(node) not in (None, aten.linear) and isinstance(fake(source := node.all_input_nodes[0]), torch.Tensor):
-        shape = fake(source).shape
-        if op_of(node) in RESHAPES and (len(shape) == 4 or not same_size(shape[-1], size)):
-            heads = shape[1] if len(shape) == 4 else shape[-1] // size
-            return heads if same_size(lines // heads * heads, lines) else 1
+    while op_of(node) not in (None, aten.linear) and node.all_input_nodes:
+        shape = getattr(fake(source := node.all_input_nodes[0]), "shape", ())
+        if op_of(node) in RESHAPES and shape and (len(shape) == 4 or not same_size(shape[-1], size)):
+            heads = shape[1] if same_size(shape[-1], size) else shape[-1] // size
+            return heads if not same_size(heads, 0) and same_size(lines // heads * heads, lines) else 1
         node = source
     return 1
 

@@ -58,7 +58,7 @@ def standing_of(site: Site, earlier: Collection[Node]) -> Standing:
         raise Unsupported("its keys are in a cache of fixed size, so the graph does not show where the queries stand")
     else:
         # Three separate inputs say nothing of where they came from. The test of their lengths becomes a guard.
-        is_bare = key != value and not any(node in earlier for node in query)
+        is_bare = key.isdisjoint(value) and not any(node in earlier for node in query)
         return Standing(not ((is_bare or query <= key) and queries == keys), 0, False)
     # A model leaves out the causal mask for one new token, which sees all that is in the cache.
     is_causal = is_cached and is_one(queries) if highest is None else statically_known_true(highest <= offset)
