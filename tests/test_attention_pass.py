@@ -10,6 +10,7 @@ from torch import nn
 
 import fxcompress
 from fxcompress import Layout, Plan, PlanError, SparseAttention
+from fxcompress.graph.nodes import base_of
 
 HEADS, SIZE, LONGEST = 4, 8, 128
 LOWEST = torch.finfo(torch.float32).min
@@ -41,7 +42,7 @@ def inputs(length, batch=2):
 
 
 def square_tensors(small):
-    """The nodes that grow with the square of the length."""
+    """The nodes that grow with the square of the length. A view of a stored mask takes no memory."""
     graph = small.graph_module.graph
     length = graph.find_nodes(op="placeholder")[0].meta["val"].shape[1].node.expr
     shapes = {node: getattr(node.meta.get("val"), "shape", ()) for node in graph.nodes}
@@ -49,7 +50,7 @@ def square_tensors(small):
         node: sum(getattr(size, "node", None) is not None and size.node.expr.has(length) for size in shape)
         for node, shape in shapes.items()
     }
-    return [node for node, count in counts.items() if count > 1]
+    return [node for node, count in counts.items() if count > 1 and base_of(node).op != "get_attr"]
 
 
 def scores(q, k):
