@@ -142,6 +142,14 @@ def test_large_scores_do_not_overflow():
     torch.testing.assert_close(kernels.sparse_attention(*call)[0], expected.float(), atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_repeated_call_reads_its_new_tensors(step):
+    """A step of 2 makes the launcher copy them."""
+    for _ in range(3):
+        call = random_call(30, sizes=(32 * step, 32), padding="bool")
+        assert error_in_tolerances(call._replace(query=call.query[..., ::step], key=call.key[..., ::step])) <= 1
+
+
 def test_new_lengths_compile_nothing():
     for length in (1, 5, 40):
         kernels.sparse_attention(*random_call(length, block=64))

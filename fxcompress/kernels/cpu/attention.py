@@ -14,7 +14,7 @@ from fxcompress.formats.block_index import block_index
 from fxcompress.formats.quantized import ceil_div, round_up
 from fxcompress.kernels.attention_call import SMALLEST_TILE, AttentionCall
 from fxcompress.kernels.cpu.attention_kernels import Backward, Forward, OneQuery
-from fxcompress.kernels.cpu.attention_operands import FIELDS
+from fxcompress.kernels.cpu.attention_operands import STRIDES
 from fxcompress.kernels.cpu.attention_tiles import SCALARS, AttentionVariant, Tiles
 from fxcompress.kernels.cpu.jit import Kernel
 from fxcompress.kernels.cpu.memory import prefer_huge_pages, scratch
@@ -24,7 +24,7 @@ _LARGEST_TILE = 64
 _CLAIMS_PER_THREAD = 32
 """Fewer would leave a thread idle at the end. More would spread neighbouring rows, which share keys, over caches."""
 
-_ABSENT = (0,) * len(FIELDS)
+_REMEMBERED_LAUNCHES = 128
 
 Generator = Callable[[AttentionVariant], Tiles]
 
@@ -43,48 +43,72 @@ def _kernel(generator: Generator, variant: AttentionVariant) -> tuple[Kernel, in
     return Kernel(generated.code, variant.target), 4 * generated.scratch_floats
 
 
-def _run(generator: Generator, call: AttentionCall, results: Sequence[Tensor], parts: int | None = None) -> None:
-    (batch, heads, queries, _), (_, key_heads, keys, _) = call.query.shape, call.key.shape
-    variant = attention_variant(call)
-    region = call.region(variant.height, variant.width)
-    index = block_index(call.layout, heads, region)
-    kernel, task_bytes = _kernel(generator, variant)
-    items = batch * (key_heads * parts if parts else heads * region.rows)
-    tasks, counter = min(items, torch.get_num_threads()), ctypes.c_int64()
-    lowest, highest = call.diagonals
-    scalars = {
-        "counter": ctypes.addressof(counter),
-        "scratch": scratch.reserve(tasks * task_bytes),
-        "task_bytes": task_bytes,
-        "items": items,
-        "claim": 1 if parts else ceil_div(items, tasks * _CLAIMS_PER_THREAD),
-        "starts": index.starts.ctypes.data,
-        "columns": index.columns.ctypes.data,
-        "period": index.heads,
-        "first_row": region.first_row,
-        "rows": region.rows,
-        "heads": heads,
-        "group": heads // key_heads,
-        "queries": queries,
-        "keys": keys,
-        "offset": call.offset,
-        "lowest": lowest,
-        "highest": highest,
-        "scale": int.from_bytes(ctypes.c_float(call.factor), "little"),
-        "parts": parts or 1,
-    }
-    numbers = [scalars[name] for name in SCALARS]
-    for tensor in (*call[:5], *results):
-        numbers += _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride())
-    kernel.run(tasks, struct.pack(f"{len(numbers)}q", *numbers))
+class _Launch:
+    """All that follows from shapes, strides and settings."""
+
+    def __init__(self, generator: Generator, call: AttentionCall, results: Sequence[Tensor], parts: int = 0) -> None:
+        (batch, heads, queries, _), (_, key_heads, keys, _) = call.query.shape, call.key.shape
+        variant, (lowest, highest) = attention_variant(call), call.diagonals
+        region = call.region(variant.height, variant.width)
+        self._index = index = block_index(call.layout, heads, region)  # kept alive for its addresses
+        self._kernel, task_bytes = _kernel(generator, variant)
+        items = batch * (key_heads * parts if parts else heads * region.rows)
+        self._tasks = min(items, torch.get_num_threads())
+        self._scratch_bytes = self._tasks * task_bytes
+        scalars = {
+            "task_bytes": task_bytes,
+            "items": items,
+            "claim": 1 if parts else ceil_div(items, self._tasks * _CLAIMS_PER_THREAD),
+            "parts": parts,
+            "starts": index.starts.ctypes.data,
+            "columns": index.columns.ctypes.data,
+            "period": index.heads,
+            "first_row": region.first_row,
+            "rows": region.rows,
+            "heads": heads,
+            "group": heads // key_heads,
+            "queries": queries,
+            "keys": keys,
+            "offset": call.offset,
+            "lowest": lowest,
+            "highest": highest,
+            "scale": int.from_bytes(ctypes.c_float(call.factor), "little"),
+        }
+        numbers = [scalars[name] for name in SCALARS]
+        for tensor in (*call[:5], *results):
+            numbers += [0] * len(STRIDES) if tensor is None else tensor.stride()
+        self._numbers = struct.pack(f"{len(numbers)}q", *numbers)
+
+    def run(self, *tensors: Tensor | None) -> None:
+        counter = ctypes.c_int64()
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        addresses += ctypes.addressof(counter), scratch.reserve(self._scratch_bytes)
+        self._kernel.run(self._tasks, struct.pack(f"{len(addresses)}q", *addresses) + self._numbers)
+
+
+_launches: dict[object, _Launch] = {}
+"""The layers of a model repeat one call, and at short lengths its checks take longer than its arithmetic."""
 
 
 def sparse_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    given = AttentionCall(*arguments)
-    call, results = given.for_kernel(), given.results()
+    call = AttentionCall(*arguments)
+    tensors = [tensor if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype) for tensor in call[:5]]
+    key = *tensors, *call[5:], torch.get_num_threads(), host_target().name
+    launch = _launches.get(key)
+    checked = call if launch else call.for_kernel()
+    results = call.results()
+    if not call.query.numel():
+        return results
+    if not launch:
+        launch = _Launch(OneQuery if call.query.shape[2] == 1 else Forward, checked, results)
+        if len(_launches) >= _REMEMBERED_LAUNCHES:
+            _launches.clear()
+        if all(
+            new is None or new.data_ptr() == old.data_ptr() for new, old in zip(checked[:5], arguments, strict=False)
+        ):
+            _launches[key] = launch
     prefer_huge_pages(results[0])
-    if call.query.numel():
-        _run(OneQuery if call.query.shape[2] == 1 else Forward, call, results)
+    launch.run(*checked[:5], *results)
     return results
 
 
@@ -102,7 +126,8 @@ def sparse_attention_backward(gradient: Tensor, out: Tensor, statistics: Tensor,
         prefer_huge_pages(tensor)
     sums = [each.zero_() for each in sums]
     if call.query.numel():
-        _run(Backward, call, (out, statistics, gradient, query_gradient, *sums), parts)
+        tensors = out, statistics, gradient, query_gradient, *sums
+        _Launch(Backward, call, tensors, parts).run(*call[:5], *tensors)
     totals = (
         (each.sum(1) if parts > 1 else each[:, 0])[:, :keys, : like.shape[3]]
         .to(like.dtype)

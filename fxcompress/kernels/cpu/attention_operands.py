@@ -9,8 +9,7 @@ from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.matrices import Matrix
 from fxcompress.kernels.cpu.vector import F32, I8, Code, Pointer, Value
 
-FIELDS = ("address", "batch", "head", "row", "column")
-"""The arguments that describe a tensor: its address and four strides."""
+STRIDES = ("batch", "head", "row", "column")
 
 
 class Operand:
@@ -20,8 +19,8 @@ class Operand:
         self, code: Code, lanes: int, arguments: Mapping[str, Value], name: str, dtype: torch.dtype, is_mask: bool
     ) -> None:
         self._code, self._lanes, self._dtype, self._is_mask = code, lanes, dtype, is_mask
-        address, self._batch, self._head, self._row, self._column = (arguments[f"{name}.{each}"] for each in FIELDS)
-        self._floats, self._flags = Floats(code, address, dtype), code.pointer(address, I8)
+        self._batch, self._head, self._row, self._column = (arguments[f"{name}.{each}"] for each in STRIDES)
+        self._floats, self._flags = Floats(code, arguments[name], dtype), code.pointer(arguments[name], I8)
 
     def place(self, batch: Value, head: Value, row: Value | int, column: Value | int = 0) -> Value:
         return batch * self._batch + head * self._head + self._row * row + self._column * column

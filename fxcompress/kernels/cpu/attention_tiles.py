@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fxcompress.formats.quantized import round_up
-from fxcompress.kernels.cpu.attention_operands import FIELDS, Operand
+from fxcompress.kernels.cpu.attention_operands import STRIDES, Operand
 from fxcompress.kernels.cpu.matrices import Matrix, multiply, transpose
 from fxcompress.kernels.cpu.targets import Target
 from fxcompress.kernels.cpu.vector import F32, I32, I64, Code, Pointer, Value
 
 SCALARS = (
-    *("counter", "scratch", "task_bytes", "items", "claim", "parts"),
+    *("task_bytes", "items", "claim", "parts"),
     *("starts", "columns", "period", "first_row", "rows"),
     *("heads", "group", "queries", "keys", "offset", "lowest", "highest", "scale"),
 )
@@ -48,7 +48,8 @@ class Tiles:
     def __init__(self, variant: AttentionVariant) -> None:
         self.code = code = Code()
         self.variant, self.lanes = variant, variant.target.lanes
-        self.given = given = code.arguments([*SCALARS, *(f"{name}.{each}" for name in self.tensors for each in FIELDS)])
+        strides = (f"{name}.{each}" for name in self.tensors for each in STRIDES)
+        self.given = given = code.arguments([*self.tensors, "counter", "scratch", *SCALARS, *strides])
         self.scale = given["scale"].to(I32).view(F32)
         self.size, self.value_size = (round_up(size, self.lanes) for size in (variant.size, variant.value_size))
         self.query, self.key, self.value, self.out = map(self.operand, ("query", "key", "value", "out"))
@@ -68,7 +69,7 @@ class Tiles:
 
     def floats(self, name: str, batch: Value, head: Value, row: Value | int) -> Pointer:
         """Where a row of a float32 tensor starts."""
-        return self.code.pointer(self.given[f"{name}.address"], F32) + self.operand(name).place(batch, head, row)
+        return self.code.pointer(self.given[name], F32) + self.operand(name).place(batch, head, row)
 
     def matrix(self, rows: int, columns: int) -> Matrix:
         start, self.scratch_floats = self.scratch_floats, self.scratch_floats + round_up(rows * columns, 16)
