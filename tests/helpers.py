@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxcompress
@@ -85,3 +86,29 @@ def token_mask(layout):
     """Bool [heads, tokens, tokens]."""
     tokens = torch.arange(layout.length) // layout.block
     return layout.blocks()[:, tokens[:, None], tokens]
+
+
+class WithLayout(torch.overrides.TorchFunctionMode):
+    """Applies a layout to an unedited model's self-attention as a dense mask. A row of hidden keys gives zeros."""
+
+    def __init__(self, config, heads=4):
+        """`heads` is for hand-written attention, which may fold them into the batch."""
+        super().__init__()
+        self.config, self.heads = config, heads
+
+    def live(self, heads, length):
+        return token_mask(fxcompress.Layout.from_config(self.config, heads=heads, length=length))
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and args[0].shape[2] == args[1].shape[2]:
+            live, mask = self.live(*args[0].shape[1:3]), (*args, kwargs.get("attn_mask"))[3]
+            live = live.tril() if kwargs.get("is_causal") else live
+            if mask is not None:
+                live = live & mask if mask.dtype == torch.bool else torch.where(live, mask, -torch.inf)
+            return func(*args[:3], **kwargs | {"attn_mask": live, "is_causal": False})
+        if func in (F.softmax, torch.Tensor.softmax):
+            x = args[0].view(-1, self.heads, *args[0].shape[-2:])
+            x = x.masked_fill(~self.live(*x.shape[1:3]), -torch.inf)
+            return (x.softmax(-1).nan_to_num() * (x.amax(-1, keepdim=True) > -9e3)).view(args[0].shape)
+        return func(*args, **kwargs)

@@ -7,31 +7,13 @@ import real_models as zoo
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Function, relative_error, token_mask
+from helpers import Function, WithLayout, relative_error
 
 import fxcompress
 from fxcompress import Layout, Plan, Quantize, SparseAttention
 from fxcompress.export import onnx_file
 
 BIGBIRD = {"mode": "bigbird", "num_random_blocks": 1, "different_layout_per_head": True}
-
-
-class WithLayout(torch.overrides.TorchFunctionMode):
-    """Applies a layout to a model's self-attention as a dense mask."""
-
-    def __init__(self, config, length=None):
-        super().__init__()
-        self.config, self.length = config, length
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is not F.scaled_dot_product_attention or args[0].shape[2] != args[1].shape[2]:
-            return func(*args, **kwargs or {})
-        live = token_mask(Layout.from_config(self.config, heads=args[0].shape[1], length=4096).at(args[0].shape[2]))
-        live, mask = live.tril() if kwargs.get("is_causal") else live, kwargs.get("attn_mask")
-        mask = (
-            live if mask is None else live & mask if mask.dtype == torch.bool else torch.where(live, mask, -torch.inf)
-        )
-        return func(*args, **kwargs | {"attn_mask": mask, "is_causal": False})
 
 
 def tiny(kind, implementation="sdpa", **settings):

@@ -89,6 +89,8 @@ def _scrambled(number: Array) -> Array:
 
 def _random(pattern: BlockPattern, grid: Grid) -> Iterator[Span]:
     """Floyd's way to draw distinct columns, with a hash of the place as the generator."""
+    if not pattern.num_random_blocks:
+        return
     choices = grid.rows + 1 if pattern.unidirectional or grid.open_ended else grid.count
     heads = grid.heads * pattern.different_layout_per_head
     place = _scrambled(_scrambled(_scrambled(np.int64(pattern.seed)) ^ (heads + 1)) ^ grid.rows)

@@ -71,6 +71,12 @@ def is_one(size: Size) -> bool:
     return same_size(size, 1)
 
 
+def long_axes(part: Any) -> list[int]:
+    """Those that may be longer than 1, counted back from -1."""
+    shape = getattr(fake_of(part), "shape", ())
+    return [axis - len(shape) for axis, size in enumerate(shape) if not is_one(size)]
+
+
 def size_as_call(size: sympy.Expr, graph: Graph) -> Any:
     """Arithmetic on the sizes of the graph's inputs; failing that, a size of the first tensor that has it."""
     if size.is_Integer:

@@ -15,7 +15,7 @@ from torch.fx import Node, map_arg
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.nodes import arguments, fake, op_of, operands, writes
 from fxcompress.graph.patterns import call
-from fxcompress.graph.prediction import fake_of, is_one
+from fxcompress.graph.prediction import fake_of, is_one, long_axes
 from fxcompress.graph.views import CASTS, reads_stable_values
 from fxcompress.kernels.attention_call import HIDING
 from fxcompress.kernels.checks import FLOAT_TYPES
@@ -151,7 +151,7 @@ class MaskReader:
                     narrow = call(node.target, *args, **kwargs)
                 else:
                     return node
-                if _long_axes(narrow) < _long_axes(node):
+                if len(long_axes(narrow)) < len(long_axes(node)):
                     self._narrow[node] = narrow
         return self._narrow[node]
 
@@ -239,8 +239,3 @@ class MaskReader:
             if move := move_of(node):
                 return list(map(move, self._nonzero(operands(node)[0])))
         return [call(aten.ne, self._narrowed(node), 0)]
-
-
-def _long_axes(part: Part) -> int:
-    value = fake_of(part)
-    return sum(not is_one(size) for size in value.shape) if isinstance(value, Tensor) else 0

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.nodes import arguments, fake, op_of, operands
-from fxcompress.graph.prediction import Size, fake_of, is_one, same_sizes
+from fxcompress.graph.prediction import Size, fake_of, is_one, long_axes, same_sizes
 from fxcompress.graph.views import BROADCASTS, CASTS, COPIES, RESHAPES, reads_stable_values, slice_start, swapped_axes
 
 aten = torch.ops.aten
@@ -53,10 +53,6 @@ Settings = Mapping[str | int, Any]
 Reader = Callable[[Any], Ramp | None]
 
 
-def _long_axes(node: Node) -> list[int]:
-    return [axis - fake(node).ndim for axis, size in enumerate(fake(node).shape) if not is_one(size)]
-
-
 def ramp_of(node: Any, constants: Constants) -> Ramp | None:
     """A boolean tensor is a ramp only if it is the same throughout."""
     value = fake_of(node)
@@ -65,7 +61,7 @@ def ramp_of(node: Any, constants: Constants) -> Ramp | None:
     if value.dtype not in (torch.int64, torch.int32, torch.bool) or not reads_stable_values(node):
         return None
     if constant := as_constant(node, constants):
-        numbers, axes = constant.value.flatten().long(), _long_axes(node)
+        numbers, axes = constant.value.flatten().long(), long_axes(node)
         is_counting = len(axes) == 1 and len(numbers) > 0 and bool((numbers.diff() == 1).all())
         ramp = Ramp({axes[0]: 1}, int(numbers[0])) if is_counting else None
     else:
@@ -73,7 +69,7 @@ def ramp_of(node: Any, constants: Constants) -> Ramp | None:
         ramp = _RULES.get(op_of(node), _moved)(node, arguments(node), read)
     if ramp and value.dtype == torch.bool:
         return ramp if ramp.number in (0, 1) else None
-    return ramp and ramp._replace(slopes={axis: ramp.slopes[axis] for axis in _long_axes(node) if axis in ramp.slopes})
+    return ramp and ramp._replace(slopes={axis: ramp.slopes[axis] for axis in long_axes(node) if axis in ramp.slopes})
 
 
 def _counted(node: Node, settings: Settings, read: Reader) -> Ramp | None:
@@ -141,7 +137,7 @@ def _moved(node: Node, settings: Settings, read: Reader) -> Ramp | None:
     if order:
         moves = {old - len(order): new - len(order) for new, old in enumerate(order)}
     elif op in RESHAPES:
-        old_axes, new_axes = _long_axes(source), _long_axes(node)
+        old_axes, new_axes = long_axes(source), long_axes(node)
         if not same_sizes(*([fake(x).shape[at] for at in axes] for x, axes in ((source, old_axes), (node, new_axes)))):
             return None
         moves = dict(zip(old_axes, new_axes, strict=True))

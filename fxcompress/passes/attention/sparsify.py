@@ -168,10 +168,12 @@ class Sparsifier:
                 self._entries[name, None] = self._entries[name, None].model_copy(update=update)
 
     def apply_fitted(self, module: GraphModule) -> None:
-        for node in [node for node in self._waiting if node.graph is module.graph]:
+        waiting = [node for node in self._waiting if node.graph is module.graph]
+        for node in waiting:
             if fitted := self._fitted.get(self._waiting.pop(node)):
                 node.update_arg(_LAYOUT, str(parsed(operands(node)[_LAYOUT])._replace(pattern=fitted.pattern)))
-                module.recompile()
+        if waiting:
+            module.recompile()
 
     def entries(self) -> Iterator[Attention]:
         return (entry for entry in self._entries.values() if entry.layout or entry.reason)
