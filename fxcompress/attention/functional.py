@@ -10,7 +10,8 @@ from fxcompress import kernels
 from fxcompress.attention.calls import as_mask, attention_call, batch_shape
 from fxcompress.attention.layout import Layout
 from fxcompress.kernels.attention_call import check_mask
-from fxcompress.kernels.gathered import LiveBlocks, sum_type
+from fxcompress.kernels.gathered import LiveBlocks
+from fxcompress.kernels.reference import sum_type
 
 
 def _require_layout(layout: object) -> None:

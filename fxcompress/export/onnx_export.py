@@ -104,9 +104,10 @@ def _long_check(program: Program) -> Iterator[list[Tensor]]:
             for name, size in signature.sizes.items()
         }
         if signature.admits(sizes):
+            tensors = signature.sample(sizes)
             with contextlib.suppress(IndexError, RuntimeError, ValueError):  # too long for a position table or a mask
-                program.run_flat(signature.sample(sizes))
-                yield signature.sample(sizes)
+                program.run_flat(copies(tensors))
+                yield tensors
                 return
 
 

@@ -35,6 +35,11 @@ def swapped_axes(node: Node) -> list[int] | None:
     return order
 
 
+def swaps_last_axes(node: Node) -> bool:
+    axes = fake(node).ndim
+    return swapped_axes(node) == [*range(axes - 2), axes - 1, axes - 2]
+
+
 def slice_start(node: Node) -> Size | None:
     """The first index that a slice with a step of 1 takes."""
     settings = arguments(node)

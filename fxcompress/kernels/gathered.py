@@ -16,7 +16,7 @@ from fxcompress.formats.block_index import BlockIndex, Region, block_index
 from fxcompress.formats.quantized import ceil_div
 from fxcompress.kernels.attention_call import AttentionCall
 from fxcompress.kernels.cpu.memory import prefer_huge_pages
-from fxcompress.kernels.reference import as_addend
+from fxcompress.kernels.reference import as_addend, sum_type
 
 _CPU_RUN_BYTES, _GPU_RUN_BYTES = 1 << 19, 1 << 28
 """Of the blocks that are gathered at once: within a cache on the CPU, and worth a launch on a GPU."""
@@ -66,10 +66,6 @@ class LiveBlocks(NamedTuple):
     def softmax(self, scores: Tensor, heads: int, rows: int) -> Tensor:
         """Over each row of tokens, in a layout of so many heads and rows of blocks. Hidden rows give zeros."""
         return _Softmax.apply(scores, self.heads * rows + self.rows, heads * rows)
-
-
-def sum_type(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _gatherer(live: LiveBlocks, dense: Tensor, which: Tensor) -> Callable[[slice], Tensor]:

@@ -22,6 +22,10 @@ def quantized_embedding(indices: Tensor, weight: Tensor, format: str, dtype: tor
     return narrow(F.embedding(indices, unpack(weight, WeightFormat.parse(format)).dequantize()), dtype)
 
 
+def sum_type(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
 def as_addend(mask: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return torch.where(mask, 0.0, -math.inf)
@@ -31,7 +35,7 @@ def as_addend(mask: Tensor) -> Tensor:
 def sparse_attention(*arguments: Any) -> Tensor:
     """The op's first result."""
     call = AttentionCall(*arguments)
-    query, key, value = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in call[:3])
+    query, key, value = (each.to(sum_type(each)) for each in call[:3])
     (_, heads, queries, _), keys, block = query.shape, key.shape[2], call.block
     region = call.region(block, block)._replace(before=None, after=None)
     index = block_index(call.layout, heads, region)

@@ -12,7 +12,7 @@ from fxcompress.graph.constants import Constants
 from fxcompress.graph.nodes import arguments, changes_after, fake, op_name, op_of, operands
 from fxcompress.graph.patterns import call
 from fxcompress.graph.prediction import fake_of, is_one, same_size, same_sizes
-from fxcompress.graph.views import CASTS, COPIES, RESHAPES, swapped_axes
+from fxcompress.graph.views import CASTS, COPIES, RESHAPES, swaps_last_axes
 from fxcompress.passes.attention.masks import MaskReader
 from fxcompress.passes.attention.ramps import Limit
 from fxcompress.passes.attention.terms import Part, Term, full_shape, move_of, with_leading
@@ -42,10 +42,10 @@ class Site:
     terms: tuple[Term, ...] = ()
 
 
-def _leads_to(node: Any, ops: tuple[Any, ...], steps: int = _LONGEST_CHAIN) -> bool:
+def _leads_to(node: Any, ops: tuple[Any, ...]) -> bool:
     """Whether one of these ops made a tensor with the same rows from which this one is computed."""
     level = {node} if isinstance(fake_of(node), torch.Tensor) else set()
-    for _ in range(steps):
+    for _ in range(_LONGEST_CHAIN):
         if any(op_of(each) in ops for each in level):
             return True
         level = {
@@ -76,7 +76,7 @@ def is_attention(node: Node) -> bool:
 def site_of(root: Node, constants: Constants) -> Site:
     masks = MaskReader(constants)
     if op_of(root) in PRODUCTS:
-        site = _Chain(root, masks).weights(operands(root)[0], root)
+        site = _Chain(masks).weights(operands(root)[0], root)
         return _with_shared_heads(
             dataclasses.replace(site, value=operands(root)[1], sources=(*site.sources, operands(root)[1]))
         )
@@ -89,18 +89,21 @@ def site_of(root: Node, constants: Constants) -> Site:
     return _with_shared_heads(Site(*tensors, tensors, settings["scale"], (*terms, *limits)))
 
 
-def _before_repeating(part: Any) -> Part | None:
-    """The key or value heads that were each copied for a group of query heads."""
+def _before_copies(part: Any) -> Any:
     while op_of(part) in COPIES:
         part = part.args[0]
+    return part
+
+
+def _before_repeating(part: Any) -> Part | None:
+    """The key or value heads that were each copied for a group of query heads."""
+    part = _before_copies(part)
     if op_of(part) == aten.repeat_interleave and fake(part).ndim == 4:
         is_even = not isinstance(fake_of(part.args[1]), torch.Tensor) and arguments(part)["dim"] in (1, -3)
         return part.args[0] if is_even else None
     if op_of(part) not in RESHAPES or fake(part).ndim != 4:
         return None
-    copied = part.args[0]
-    while op_of(copied) in COPIES:
-        copied = copied.args[0]
+    copied = _before_copies(part.args[0])
     if op_of(copied) != aten.expand or fake(copied).ndim != 5 or not _same_matrix(copied, part):
         return None
     single = copied.args[0]
@@ -120,8 +123,8 @@ def _with_shared_heads(site: Site) -> Site:
 class _Chain:
     """Walks back from the weights that multiply the values, through the softmax, to the product of queries and keys."""
 
-    def __init__(self, root: Node, masks: MaskReader) -> None:
-        self._root, self._masks = root, masks
+    def __init__(self, masks: MaskReader) -> None:
+        self._masks = masks
 
     def weights(self, node: Node, reader: Node) -> Site:
         self._check_private(node, reader, "the model uses its weights for something else, or returns them")
@@ -175,9 +178,8 @@ class _Chain:
         left, right = operands(node)[-2:]
         if min(fake(left).ndim, fake(right).ndim) < 2:
             raise Unsupported("its queries or keys are a single vector")
-        axes = fake(right).ndim
-        is_transposed = swapped_axes(right) == [*range(axes - 2), axes - 1, axes - 2]
-        site = Site(left, right.all_input_nodes[0] if is_transposed else call(aten.mT, right), None, (left, right))
+        key = right.all_input_nodes[0] if swaps_last_axes(right) else call(aten.mT, right)
+        site = Site(left, key, None, (left, right))
         if op_of(node) != aten.baddbmm:
             return site
         settings = arguments(node)

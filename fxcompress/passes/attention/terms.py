@@ -10,7 +10,7 @@ from torch.fx import Node
 from fxcompress.graph.nodes import arguments, fake, op_of, operands
 from fxcompress.graph.patterns import OpCall, call
 from fxcompress.graph.prediction import Size, fake_of, is_one, same_size, same_sizes
-from fxcompress.graph.views import BROADCASTS, COPIES, RESHAPES, slice_start, swapped_axes
+from fxcompress.graph.views import BROADCASTS, COPIES, RESHAPES, slice_start, swaps_last_axes
 from fxcompress.passes.attention.ramps import Limit
 
 aten = torch.ops.aten
@@ -81,7 +81,7 @@ def move_of(node: Node) -> Move | None:
             return lambda term: term
     if min(len(old), len(new)) < 2:
         return None
-    if swapped_axes(node) == [*range(len(new) - 2), len(new) - 1, len(new) - 2]:
+    if swaps_last_axes(node):
         return _transposed
     axis = settings["dim"] % len(old) - len(old) if isinstance(settings.get("dim"), int) else None
     if op == aten.slice and axis in (-1, -2):
