@@ -8,8 +8,9 @@ from fxcompress.errors import CaptureError, ExportError, FxcompressError, LoadEr
 from fxcompress.export.onnx_export import Comparison, export_onnx
 from fxcompress.export.saved import load, save
 from fxcompress.module import CompiledModule
-from fxcompress.plan import Plan, Quantize, SparseAttention
-from fxcompress.report import Attention, Layer, Report
+from fxcompress.plan import Plan
+from fxcompress.report import Attention, Layer, Pruned, Report
+from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention
 
 __all__ = [
     "Attention",
@@ -18,11 +19,14 @@ __all__ = [
     "CompiledModule",
     "ExportError",
     "FxcompressError",
+    "KeepLayers",
     "Layer",
     "Layout",
     "LoadError",
     "Plan",
     "PlanError",
+    "Prune",
+    "Pruned",
     "Quantize",
     "Report",
     "RuleError",

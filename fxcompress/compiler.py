@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fxcompress.errors import PlanError
+from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.calls import Batch, Call
 from fxcompress.graph.capture import Captured, capture
 from fxcompress.graph.devices import plain_inference
@@ -20,16 +21,19 @@ from fxcompress.graph.observe import Observed, probes
 from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import Rule, rewrite
 from fxcompress.graph.source import Source
+from fxcompress.graph.spool import Spool
 from fxcompress.module import CompiledModule
 from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
 from fxcompress.passes.normalize import NORMALIZE
+from fxcompress.passes.pruning.pruner import Pruner
 from fxcompress.passes.quantize import Quantizer
-from fxcompress.plan import Plan, PlanLike, Quantize
+from fxcompress.plan import Plan, PlanLike
 from fxcompress.report import Report
 from fxcompress.selection import require_matches
+from fxcompress.steps import Quantize
 
-PASSES = ("capture", "normalize", "custom", "attention", "quantize")
+PASSES = ("capture", "normalize", "custom", "prune", "attention", "quantize")
 
 Watcher = Callable[[str, GraphModule], None]
 Item = TypeVar("Item")
@@ -49,6 +53,7 @@ class Compiler:
         self._constants = self.source.constants
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
+        self._pruner = Pruner(plan, self.source)
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], self._constants)
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
         self._positions = plan.positions
@@ -59,11 +64,14 @@ class Compiler:
 
     def build(self, call: Call, calibration: Iterable[Call] | None = None) -> list[Program]:
         """Programs for this call and for the calibration calls, the most general first."""
-        with plain_inference():
+        with plain_inference(), contextlib.ExitStack() as cleanup:
             if self._extended is None:
                 self._extended = extend_positions(self.source, call, self._positions)
             self._sparsifier.is_calibrating = calibration is not None
             graphs: dict[Captured, Observed] = {}
+            if not self._pruner.is_decided:
+                calibration = calibration and cleanup.enter_context(contextlib.closing(Spool(calibration)))
+                graphs = {graph: self._prepare(graph) for graph in self._decide_pruning(call, calibration)}
             for each in itertools.chain([call], self._track(calibration, "Calibrating") if calibration else ()):
                 graph = next((graph for graph in graphs if graph.accepts(each)), None) or self._capture(each, graphs)
                 if calibration is None or each is not call:
@@ -75,6 +83,7 @@ class Compiler:
                 self._quantizer.decide(view, self._device)
             programs = [self._finish(graph) for graph in graphs]
             self._quantizer.release(self._read)
+            self._pruner.release(self._read)
             self._constants.own()
             return programs
 
@@ -87,19 +96,41 @@ class Compiler:
             self._watch(name, graph.module)
         return list(map(str, declined))
 
-    def _capture(self, call: Call, graphs: dict[Captured, Observed]) -> Captured:
-        """Add graphs, ready for quantization, until one takes the call."""
-        with self._console.status("Capturing") if self._console else contextlib.nullcontext():
-            for graph in capture(self.source, call):
+    def _traces(self, call: Call) -> Iterator[Captured]:
+        """Ever narrower graphs for a call, ready for the plan's steps."""
+        graphs = capture(self.source, call)
+        while True:
+            with self._console.status("Capturing") if self._console else contextlib.nullcontext():
+                if (graph := next(graphs, None)) is None:
+                    return
                 self._run_pass("capture", graph, ())
                 self._run_pass("normalize", graph, NORMALIZE)
                 self._declined |= dict.fromkeys(self._run_pass("custom", graph, self._rules))
-                taps = self._sparsifier.rewrite(graph.module)
-                observers = self._quantizer.survey(graph.module)
-                graphs[graph] = Observed(graph.module, self._constants, observers, taps, self._device)
-                if graph.accepts(call):
-                    break
+            yield graph
+
+    def _decide_pruning(self, call: Call, calibration: Iterable[Call] | None) -> list[Captured]:
+        """What can go depends on every way in which the model is called, so all are captured first."""
+        graphs: list[Captured] = []
+        for each in itertools.chain([call], calibration or ()):
+            traces = self._traces(each)
+            while not any(graph.accepts(each) for graph in graphs) and (graph := next(traces, None)):
+                graphs.append(graph)
+        self._pruner.decide(Calibration(graphs, calibration, self._constants, self._device, self._track))
+        return graphs
+
+    def _capture(self, call: Call, graphs: dict[Captured, Observed]) -> Captured:
+        """Add graphs, ready for quantization, until one takes the call."""
+        for graph in self._traces(self._pruner.widened(call)):
+            self._pruner.apply(graph)
+            graphs[graph] = self._prepare(graph)
+            if graph.accepts(call):
+                break
         return graph
+
+    def _prepare(self, graph: Captured) -> Observed:
+        self._run_pass("prune", graph, ())
+        taps = self._sparsifier.rewrite(graph.module)
+        return Observed(graph.module, self._constants, self._quantizer.survey(graph.module), taps, self._device)
 
     def _probe(self, graph: Captured, observed: Observed) -> None:
         for tensors in probes(graph) if observed.observers else ():
@@ -125,7 +156,8 @@ class Compiler:
 
     def report(self) -> Report:
         return Report(
-            layers=tuple(self._quantizer.layers()),
+            layers=tuple(self._pruner.layers(self._quantizer.layers())),
+            pruned=self._pruner.entries,
             original_bytes=self.source.original_bytes,
             bytes=self._constants.nbytes,
             calls=tuple(self._calls),
@@ -163,8 +195,8 @@ def compile(
     if not all(isinstance(each, Rule) for each in rules):
         raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
     parsed = Plan.parse(plan)
-    if calibration is None and parsed.fits_layouts:
-        raise PlanError("A fitted layout needs data. Pass `calibration`, with batches as long as those in use.")
+    for setting in (step.data_needed_by for step in parsed.steps if step.data_needed_by and calibration is None):
+        raise PlanError(f"{setting} needs data. Pass `calibration`, with batches like those in use, and as long.")
     compiler = Compiler(model, parsed, rules, Console(file=sys.stderr) if progress else None, watch)
     parameters = compiler.source.parameters
     module = CompiledModule(parameters, parsed, compiler.source.device, compiler)

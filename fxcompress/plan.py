@@ -2,107 +2,25 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Any, TypeAlias
 
-from pydantic import BeforeValidator, Field, model_validator
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 
-from fxcompress.algorithms.layout_fitting import FitTarget
-from fxcompress.attention.layout import Layout
 from fxcompress.errors import PlanError, suggestion
-from fxcompress.formats.block_patterns import BlockPattern, Mode
-from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat, WeightFormat
-from fxcompress.kernels.attention_call import check_block
-from fxcompress.selection import matches
-from fxcompress.settings import Settings
+from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention, Step
 
 LARGEST_FILE = 64 << 10
 DEEPEST_YAML = 16
-MOST_POSITIONS = 1 << 20
 
-Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-class Step(Settings):
-    """One technique, for the layers that `include` matches and `exclude` does not."""
-
-    include: Annotated[Patterns, Field(min_length=1)] = ("*",)
-    exclude: Patterns = ()
-
-    def selects(self, names: Iterable[str]) -> bool:
-        """A tied weight has several names. Excluding one excludes the weight, so that it stays one copy."""
-        names = list(names)
-        included, excluded = (
-            any(matches(pattern, name) for pattern in patterns for name in names)
-            for patterns in (self.include, self.exclude)
-        )
-        return included and not excluded
-
-
-class Quantize(Step):
-    """Store the weights of linear and embedding layers as integers or 8-bit floats."""
-
-    type: Literal["int", "fp8"] = "int"
-    bits: Literal[4, 8] = 8
-    group: Annotated[int, Field(gt=0, le=LARGEST_GROUP, multiple_of=GROUP_MULTIPLE)] | None = None
-    """Input columns that share a scale. None is one scale per output channel."""
-    symmetric: bool = True
-    activations: str = "auto"
-    """"float", "int8", "int8/64", "fp8" and so on, or "auto": the fastest that `tolerance` allows, per layer."""
-    tolerance: Annotated[float, Field(ge=0)] = 0.02
-    """The relative error that "auto" lets rounded activations add to a layer's output."""
-
-    @model_validator(mode="after")
-    def _check_formats(self) -> Self:
-        weights = self.format_for(1, 1)
-        if self.activations != "auto":
-            ActivationFormat.parse(self.activations).check_fits(weights.group, weights.fp8)
-        return self
-
-    def format_for(self, rows: int, columns: int) -> WeightFormat:
-        return WeightFormat(rows, columns, self.bits, self.group, self.symmetric, fp8=self.type == "fp8")
-
-
-class SparseAttention(BlockPattern, FitTarget, Step):
-    """Let each block of queries see only some blocks of keys. `layout=` stands for the keys of a `Layout`."""
-
-    mode: Literal[Mode, "fitted"] = "fixed"  # type: ignore[assignment]
-    cross: bool = False
-    """Whether cross-attention is made sparse too."""
-    positions: Annotated[int, Field(gt=0, le=MOST_POSITIONS)] | None = None
-    """Repeat the model's learned position table until it holds this many tokens."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _unpack_layout(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        if "layout" not in settings:
-            return settings
-        others = {key: value for key, value in settings.items() if key != "layout"}
-        if not isinstance(settings["layout"], Layout) or others.keys() & BlockPattern.model_fields.keys():
-            raise ValueError(
-                "layout takes a fxcompress.Layout, in place of mode, block and the other keys of a pattern"
-            )
-        return settings["layout"].config | others
-
-    @model_validator(mode="after")
-    def _check_block(self) -> Self:
-        check_block(self.block)
-        return self
-
-    @property
-    def is_fitted(self) -> bool:
-        return self.mode == "fitted"
-
-    @property
-    def pattern(self) -> BlockPattern:
-        """Until a fitted one is known, attention stays dense."""
-        return BlockPattern(mode="dense", block=self.block) if self.is_fitted else BlockPattern(**self.config)
-
-
-_STEPS: dict[str, type[Step]] = {"quantize": Quantize, "sparse_attention": SparseAttention}
+_STEPS: dict[str, type[Step]] = {
+    "quantize": Quantize,
+    "sparse_attention": SparseAttention,
+    "prune": Prune,
+    "keep_layers": KeepLayers,
+}
 
 PlanLike: TypeAlias = "Plan | Step | Mapping[str, Any] | str | os.PathLike[str]"
 

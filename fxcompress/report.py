@@ -1,6 +1,7 @@
 """What a compile did to each layer."""
 
 import io
+from collections import Counter
 from typing import Self
 
 import torch
@@ -12,13 +13,15 @@ from rich.table import Column, Table
 from fxcompress.formats.packing import packed_bytes
 from fxcompress.formats.quantized import WeightFormat
 
+UNSELECTED = "the plan does not select it"
+
 
 def human_bytes(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
 class Layer(BaseModel):
-    """One weight matrix. It has a `format` if it was compressed, and a `reason` if it was not."""
+    """One weight matrix. It has a `format` if it was quantized, and a `reason` if it was not."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -33,16 +36,61 @@ class Layer(BaseModel):
     error: float | None = None
     """The relative error of the layer's output on sample inputs; for an embedding, of its rows."""
     reason: str | None = None
+    pruning: str | None = None
+    """What pruning did to it. `shape` is that of what is stored."""
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def result(self) -> str:
+        activations = f", {self.activations} activations" if self.activations else ""
+        done = [each for each in (self.pruning, self.format and f"{self.format}{activations}") if each]
+        unselected = self.reason in (None, UNSELECTED)
+        return (
+            "; ".join([*done, *([] if unselected else [f"in float: {self.reason}"])])
+            if done
+            else f"unchanged: {self.reason}"
+        )
 
     def on(self, device: torch.device) -> Self:
         if self.format is None:
             return self
         format = WeightFormat.parse(f"{'x'.join(map(str, self.shape))} {self.format}")
         return self.model_copy(update={"bytes": packed_bytes(format, device)})
+
+
+class Pruned(BaseModel):
+    """Units that stay or go together. There is a `reason` if any had to stay."""
+
+    model_config = ConfigDict(frozen=True)
+
+    names: tuple[str, ...]
+    """The layers that make them, and then those that read them. For layers, their stack."""
+    unit: str
+    count: int
+    removed: tuple[int, ...] = ()
+    """Their indices in the original."""
+    method: str | None = None
+    error: float | None = None
+    """The largest relative error that it adds to a reading layer's output, on the calibration data."""
+    reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def kept(self) -> list[int]:
+        return sorted(set(range(self.count)).difference(self.removed))
+
+    @property
+    def result(self) -> str:
+        if not self.removed:
+            return f"unchanged: {self.reason}"
+        indices = f"keeps {', '.join(map(str, self.kept))}" if self.unit in ("heads", "layers") else None
+        return "; ".join(filter(None, [f"by {self.method}", indices, self.reason]))
 
 
 class Attention(BaseModel):
@@ -93,6 +141,8 @@ class Report(BaseModel):
     """Where one of the user's rules matched but was not applied, and why."""
     attention: tuple[Attention, ...] = ()
     """Empty unless the plan has a sparse attention step."""
+    pruned: tuple[Pruned, ...] = ()
+    """Empty unless the plan cuts units or drops layers."""
     extended: tuple[str, ...] = ()
     """The position tables that were made longer."""
     kernels: str = ""
@@ -110,11 +160,15 @@ class Report(BaseModel):
 
     @property
     def summary(self) -> str:
-        compressed = sum(layer.format is not None for layer in self.layers)
+        compressed = sum(bool(layer.format or layer.pruning) for layer in self.layers)
         sizes = f"{human_bytes(self.original_bytes)} -> {human_bytes(self.bytes)} ({self.ratio:.2f}x smaller)"
         sparse = sum(each.layout is not None for each in self.attention)
         attention = f"; {sparse} of {len(self.attention)} attentions sparse" if self.attention else ""
-        return f"{compressed} of {len(self.layers)} layers compressed: {sizes}{attention}"
+        removed = Counter[str]()
+        for group in self.pruned:
+            removed[group.unit] += len(group.removed)
+        pruned = "".join(f"; {count} {unit} removed" for unit, count in removed.items())
+        return f"{compressed} of {len(self.layers)} layers compressed: {sizes}{pruned}{attention}"
 
     def __getitem__(self, name: str) -> Layer:
         return {name: layer for layer in self.layers for name in layer.names}[name]
@@ -123,19 +177,24 @@ class Report(BaseModel):
         figures = (Column(title, justify="right") for title in ("before", "after", "error"))
         table = _table("layer", "shape", *figures, "kernel", "result")
         for layer in self.layers:
-            activations = f", {layer.activations} activations" if layer.activations else ""
             table.add_row(
                 " = ".join(layer.names),
                 "x".join(map(str, layer.shape)),
                 human_bytes(layer.original_bytes),
                 human_bytes(layer.bytes),
                 "" if layer.error is None else f"{layer.error:.2%}",
-                f"{'+'.join(layer.ops)} ({self.kernels})" if layer.format else "torch",
-                f"{layer.format}{activations}" if layer.format else f"unchanged: {layer.reason}",
+                f"{'+'.join(layer.ops)} ({self.kernels})" if layer.ops else "torch" * bool(layer.bytes),
+                layer.result,
             )
+        pruned = _table("pruned", "unit", *(Column(title, justify="right") for title in ("kept", "error")), "result")
+        for group in self.pruned:
+            others = f" and {len(group.names) - 1} more" * (len(group.names) > 1)
+            error = "" if group.error is None else f"{group.error:.2%}"
+            pruned.add_row(group.name + others, group.unit, f"{len(group.kept)} of {group.count}", error, group.result)
         attention = _table("attention", "masks", "kernel", "result")
         for each in self.attention:
             kernel = f"sparse_attention ({self.kernels})" if each.layout else "torch"
             attention.add_row(each.name, ", ".join(each.masks), kernel, each.result)
         calls = (f"takes {call}" for call in self.calls)
-        return "\n".join([*_lines(table), *_lines(attention), *self.extended, *self.declined, *calls, self.summary])
+        tables = (line for each in (table, pruned, attention) for line in _lines(each))
+        return "\n".join([*tables, *self.extended, *self.declined, *calls, self.summary])

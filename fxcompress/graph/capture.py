@@ -70,7 +70,7 @@ class Captured:
         self.module: GraphModule
         self.module, self.outputs = trace(source, call, tensors)
         self.example = tensors
-        self._structure = call.structure
+        self.arguments = call.structure
         self._inputs = self.module.graph.find_nodes(op="placeholder")
         self._vocabularies = [_vocabulary(node) for node in self._inputs]
         self._right_at_one: dict[int, bool] = {}
@@ -95,13 +95,13 @@ class Captured:
                 for shape in shapes
             ]
         except CaptureError:  # what cannot be checked is not assumed
-            return exact_signature(self._structure, self.example)
+            return exact_signature(self.arguments, self.example)
         tried = {names[each]: self._right_at_one[hint] for each, hint in hints.items() if hint in self._right_at_one}
         conditions += [("Unequality", name, 1) for name, is_right in tried.items() if not is_right]
         conditions = [_relaxed(condition, tried) for condition in conditions]
         specs = zip(self.example, named_shapes, self._vocabularies, strict=True)
         return Signature(
-            self._structure,
+            self.arguments,
             tuple(TensorSpec(tensor.dtype, shape, vocabulary, _fill(tensor)) for tensor, shape, vocabulary in specs),
             tuple(condition for condition in dict.fromkeys(conditions) if condition != 1),
             {names[symbol]: int(hint) for symbol, hint in hints.items()},

@@ -6,7 +6,7 @@ import itertools
 import keyword
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,7 @@ def free_name(wish: str, taken: Iterable[str]) -> str:
 def _stand_in(tensor: Tensor) -> Tensor:
     """Random values of the tensor's shape in almost no memory: each row is the one before, moved along by one."""
     values = torch.randn(sum(tensor.shape), generator=torch.Generator().manual_seed(0)) / max(tensor.shape) ** 0.5
+    values = values.abs() if tensor.ndim == 1 else values  # it may be a variance
     return values.to(tensor.dtype).as_strided(tensor.shape, [1] * tensor.ndim)
 
 
@@ -52,6 +53,8 @@ class Constants:
         self.tensors: dict[str, Tensor] = {}
         self.names: dict[str, list[str]] = {}
         """The names that the model has for each tensor."""
+        self.origins: dict[str, str] = {}
+        """For a tensor that takes the place of one of the model's, the key of that one."""
         self.on_the_gpu: dict[str, Tensor] = {}
         """The caller's own copies, lent so that calibration need not send weights there again for each batch."""
         self._borrowed: set[str] = set()
@@ -68,6 +71,14 @@ class Constants:
         if foreign:
             self._foreign.add(key)
         return key
+
+    def derive(self, key: str, values: Tensor, suffix: str) -> str:
+        """Add a tensor that takes another's place, and answers to its names."""
+        is_parameter = isinstance(self.tensors[key], torch.nn.Parameter)
+        values = values.detach().to(CPU).contiguous()
+        new = self.add(torch.nn.Parameter(values, requires_grad=False) if is_parameter else values, f"{key}_{suffix}")
+        self.names[new], self.origins[new] = self.names[key], self.origins.get(key, key)
+        return new
 
     def key_of(self, tensor: Tensor) -> str | None:
         return next((key for key, known in self.tensors.items() if known is tensor), None)
@@ -160,6 +171,15 @@ class Constant:
 
 def is_static_view(node: Node) -> bool:
     return op_of(node) in _VIEWS and len(node.all_input_nodes) == 1
+
+
+def readers(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each op that reads a constant's values, with the view through which it does."""
+    for user in node.users:
+        if is_static_view(user):
+            yield from readers(user)
+        else:
+            yield user, node
 
 
 def as_constant(node: object, constants: Constants) -> Constant | None:

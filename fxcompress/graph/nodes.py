@@ -48,6 +48,14 @@ def arguments(node: Node) -> dict[str | int, Any]:
     return defaults(node.target) | by_name(node.target, node.args, node.kwargs)
 
 
+def set_argument(node: Node, name: str, value: Any) -> None:
+    position = list(by_name(node.target, node.args, {}))
+    if name in position:
+        node.update_arg(position.index(name), value)
+    else:
+        node.update_kwarg(name, value)
+
+
 def operands(node: Node) -> Sequence[Any]:
     """The positional arguments, for code that knows from the op which of them are nodes."""
     return node.args

@@ -19,15 +19,15 @@ from fxcompress.algorithms.samples import RowSample
 from fxcompress.errors import PlanError
 from fxcompress.formats.packing import pack, packed_bytes, unpack
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.graph.constants import Constant, Constants, View, as_constant, is_static_view
+from fxcompress.graph.constants import Constant, Constants, View, as_constant, readers
 from fxcompress.graph.nodes import arguments, fake, is_written, op_name
 from fxcompress.graph.observe import Observers
 from fxcompress.graph.patterns import OpCall, call, constant, var
 from fxcompress.graph.rewrite import Rule, Skip, rule
 from fxcompress.kernels.checks import FLOAT_TYPES
-from fxcompress.plan import Quantize
-from fxcompress.report import Layer
+from fxcompress.report import UNSELECTED, Layer
 from fxcompress.selection import require_matches
+from fxcompress.steps import Quantize
 
 aten = torch.ops.aten
 
@@ -50,15 +50,6 @@ class _Packed:
     activations: ActivationFormat
     error: float
     ops: set[str]
-
-
-def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each op that reads a constant's values, with the view through which it does."""
-    for user in node.users:
-        if is_static_view(user):
-            yield from _readers(user)
-        else:
-            yield user, node
 
 
 def _restore(constants: Constants, parts: dict[View, _Packed], shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -94,14 +85,14 @@ class Quantizer:
             raise PlanError(f"More than one quantize step selects {name!r}. Exclude it from all but one.")
         return steps[0] if steps else None
 
-    def _obstacle(self, source: Node, readers: list[tuple[Node, Node]]) -> str | None:
+    def _obstacle(self, source: Node, uses: list[tuple[Node, Node]]) -> str | None:
         """Why a constant must stay in float. Packing it for some readers and not for others would keep two copies."""
         dtype = fake(source).dtype
         if dtype not in FLOAT_TYPES:
             return f"{dtype} has no quantized kernels"
         if is_written(source):
             return "the model writes to it"
-        for reader, view in readers:
+        for reader, view in uses:
             settings = arguments(reader)
             as_weight = [name for name, value in settings.items() if value is view] == ["weight"]
             if reader.target not in _QUANTIZABLE or not as_weight:
@@ -117,21 +108,21 @@ class Quantizer:
         """Note the weights of a graph that are not yet decided. The observers sample their inputs."""
         observers: dict[Node, list[Callable[[Tensor], None]]] = defaultdict(list)
         for source in module.graph.find_nodes(op="get_attr"):
-            key, readers = source.target, list(_readers(source))
+            key, uses = source.target, list(readers(source))
             if key not in self._constants.tensors or key in self._reasons:
                 continue
             is_weight = any(
-                reader.target in _QUANTIZABLE and arguments(reader)["weight"] is view for reader, view in readers
+                reader.target in _QUANTIZABLE and arguments(reader)["weight"] is view for reader, view in uses
             )
             if not is_weight and not _is_matrix_parameter(self._constants.tensors[key]):
                 continue
             step = self._step_for(key)
-            reason = self._obstacle(source, readers) if step else "the plan does not select it"
+            reason = self._obstacle(source, uses) if step else UNSELECTED
             if step is None or reason:
                 if key not in self._packed:
                     self._reasons[key] = str(reason)
                 continue
-            for reader, node in readers:
+            for reader, node in uses:
                 weight = as_constant(node, self._constants)
                 assert weight is not None
                 if weight.view not in self._packed.get(key, ()):
@@ -203,27 +194,30 @@ class Quantizer:
         keys = {packed.key for parts in self._packed.values() for packed in parts.values()}
         self._constants.tensors |= {key: tensors[key] for key in keys & tensors.keys()}
 
-    def layers(self) -> Iterator[Layer]:
+    def layers(self) -> Iterator[tuple[str, Layer]]:
         for key, tensor in self._constants.tensors.items():
             names = tuple(map(_layer_name, self._constants.names[key]))
             parts = self._packed.get(key, {})
             for number, (view, packed) in enumerate(parts.items()):
-                yield Layer(
-                    names=names if len(parts) == 1 else tuple(f"{name}[{number}]" for name in names),
-                    shape=view.shape,
-                    original_bytes=packed.format.rows * packed.format.columns * tensor.itemsize,
-                    bytes=self._constants.tensors[packed.key].nbytes,
-                    ops=tuple(f"quantized_{op}" for op in sorted(packed.ops)),
-                    format=packed.format.scheme,
-                    activations=str(packed.activations) if "linear" in packed.ops else None,
-                    error=packed.error,
+                yield (
+                    key,
+                    Layer(
+                        names=names if len(parts) == 1 else tuple(f"{name}[{number}]" for name in names),
+                        shape=view.shape,
+                        original_bytes=packed.format.rows * packed.format.columns * tensor.itemsize,
+                        bytes=self._constants.tensors[packed.key].nbytes,
+                        ops=tuple(f"quantized_{op}" for op in sorted(packed.ops)),
+                        format=packed.format.scheme,
+                        activations=str(packed.activations) if "linear" in packed.ops else None,
+                        error=packed.error,
+                    ),
                 )
             if parts and self._constants.is_released(key):
                 continue
             if parts or key in self._reasons or _is_matrix_parameter(tensor):
                 unknown = "a float copy serves its other uses" if parts else "no captured call reads it"
                 size, reason = tensor.nbytes, self._reasons.get(key, unknown)
-                yield Layer(names=names, shape=tuple(tensor.shape), original_bytes=size, bytes=size, reason=reason)
+                yield key, Layer(names=names, shape=tuple(tensor.shape), original_bytes=size, bytes=size, reason=reason)
 
 
 def _is_matrix_parameter(tensor: Tensor) -> bool:

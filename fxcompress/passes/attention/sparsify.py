@@ -25,9 +25,9 @@ from fxcompress.passes.attention.lowering import lowered
 from fxcompress.passes.attention.roles import Standing, standing_of
 from fxcompress.passes.attention.sites import PRODUCTS, SOFTMAXES, Unsupported, is_attention, site_of
 from fxcompress.passes.attention.spellings import SPELLINGS, allow_other_strides
-from fxcompress.plan import SparseAttention
 from fxcompress.report import Attention
 from fxcompress.selection import require_matches
+from fxcompress.steps import SparseAttention
 
 aten = torch.ops.aten
 

@@ -1,0 +1,1 @@
+"""Which axes of a graph must shrink together, and how to shrink them."""

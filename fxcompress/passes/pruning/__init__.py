@@ -1,0 +1,1 @@
+"""Pruning: whole blocks, structured units, and single weights."""

@@ -1,0 +1,168 @@
+"""Leave out whole repeated blocks."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Node
+
+from fxcompress.algorithms.budgets import share_of
+from fxcompress.errors import CaptureError, PlanError
+from fxcompress.graph.blocks import Run, leave_out, runs, stacks
+from fxcompress.graph.calibration import Calibration
+from fxcompress.graph.capture import Captured
+from fxcompress.graph.editing import Editor
+from fxcompress.graph.nodes import attributes
+from fxcompress.passes.pruning.ledger import Ledger, only_step
+from fxcompress.report import Pruned
+from fxcompress.selection import require_matches
+from fxcompress.steps import KeepLayers
+
+
+class _Change:
+    """How far a block turns its input: one less the cosine, on average over tokens or images."""
+
+    def __init__(self) -> None:
+        self._total, self._count = 0.0, 0
+
+    def enter(self, rows: Tensor) -> None:
+        self._before = rows.to(torch.float32, copy=True)
+
+    def leave(self, rows: Tensor) -> None:
+        self._total += float((1 - F.cosine_similarity(self._before, rows.float())).sum())
+        self._count += len(rows)
+        del self._before
+
+    @property
+    def mean(self) -> float:
+        """A block that no data reached cannot be judged, and stays."""
+        return self._total / self._count if self._count else torch.inf
+
+
+def _obstacle(calls: Sequence[Run]) -> str | None:
+    return next((run.obstacle for run in calls if run.obstacle), None) if calls else "no captured call runs it"
+
+
+class Dropper:
+    def __init__(self, steps: Sequence[KeepLayers], ledger: Ledger, model: nn.Module) -> None:
+        self._steps, self._ledger, self._stacks = steps, ledger, stacks(model)
+        self._dropped: dict[str, list[str]] = {}
+        self._read_before: set[str] = set()
+        self._read_after: set[str] = set()
+        self.lost: set[str] = set()
+
+    def _find(self, graphs: Sequence[Captured]) -> dict[str, dict[str, list[Run]]]:
+        """The outermost stacks that have a block to spare, with the calls of each block."""
+        found: dict[str, dict[str, list[Run]]] = {}
+        for name, blocks in self._stacks.items():
+            if not any(name.startswith(f"{outer}.".lstrip(".")) for outer in found):
+                by_graph = [runs(graph.module.graph, blocks) for graph in graphs]
+                calls = {block: [run for each in by_graph for run in each[block]] for block in blocks}
+                if not all(map(_obstacle, calls.values())):
+                    found[name] = calls
+        if not found:
+            raise PlanError(
+                "The plan has a keep_layers step, but this call of the model has no repeated blocks: no ModuleList or "
+                "Sequential of one class whose members each add to their input."
+            )
+        return found
+
+    def decide(self, data: Calibration) -> None:
+        found = self._find(data.graphs)
+        calls = {block: each for stack in found.values() for block, each in stack.items()}
+        for step in self._steps:
+            require_matches(step.include, calls, "keep_layers step's include")
+        steps = {
+            block: only_step([step for step in self._steps if step.selects([block])], block, "keep_layers")
+            for block in calls
+        }
+        free = [block for block, step in steps.items() if step and not _obstacle(calls[block])]
+        changes = _measure({block: calls[block] for block in free if steps[block].keep}, data)  # type: ignore[union-attr]
+        dropped: set[str] = set()
+        for step in self._steps:
+            mine = [[block for block in stack if steps[block] is step] for stack in found.values()]
+            if step.layers is not None:
+                dropped.update(
+                    *(
+                        _by_index(step.layers, stack, blocks)
+                        for stack, blocks in zip(found.values(), mine, strict=True)
+                        if blocks
+                    )
+                )
+            elif step.keep:
+                for blocks in [[block for each in mine for block in each]] if step.budget == "global" else mine:
+                    idlest = sorted(
+                        (block for block in blocks if changes.get(block, torch.inf) < torch.inf),
+                        key=changes.__getitem__,
+                    )
+                    dropped.update(idlest[: len(blocks) - share_of(len(blocks), step.keep)])
+        for name, stack in found.items():
+            if any(map(steps.get, stack)):
+                self._dropped[name] = [block for block in stack if block in dropped]
+                self._record(name, stack, any(block in changes for block in stack))
+
+    def _record(self, name: str, stack: Mapping[str, list[Run]], is_measured: bool) -> None:
+        removed = tuple(index for index, block in enumerate(stack) if block in self._dropped[name])
+        held = [f"{block} stays, since {why}" for block, calls in stack.items() if (why := _obstacle(calls))]
+        reason = "; ".join(held) or (None if self._dropped[name] else "the budget keeps all")
+        method = "importance" if is_measured else "index"
+        entry = Pruned(names=(name,), unit="layers", count=len(stack), removed=removed, method=method, reason=reason)
+        self._ledger.entries.append(entry)
+
+    def apply(self, graph: Captured) -> None:
+        constants = self._ledger.constants
+        editor = Editor(graph.module, constants)
+        self._read_before.update(attributes(graph.module))
+        for name, dropped in self._dropped.items():
+            calls = runs(editor.graph, self._stacks[name])
+            # From the last, so that each block's input is still in the graph when its turn comes.
+            for block, run in sorted(
+                ((block, run) for block in dropped for run in calls[block]),
+                key=lambda each: each[1].nodes[0],
+                reverse=True,
+            ):
+                if run.obstacle:
+                    raise CaptureError(f"This call cannot do without {block}, which the plan drops: {run.obstacle}.")
+                leave_out(editor, run)
+        editor.finish()
+        for key in attributes(graph.module).keys() & self.lost:
+            raise CaptureError(f"This call reads {constants.names[key][0]}, which went with a dropped block.")
+        self._read_after.update(attributes(graph.module))
+
+    def give_up_weights(self) -> None:
+        for key in self._read_before - self._read_after - self.lost:
+            tensor = self._ledger.constants.tensors[key]
+            self._ledger.restorers[key] = functools.partial(torch.zeros, tensor.shape, dtype=tensor.dtype)
+            self.lost.add(key)
+
+
+def _by_index(layers: Sequence[int], stack: Mapping[str, list[Run]], selected: Sequence[str]) -> list[str]:
+    blocks = list(stack)
+    for index in (index for index in layers if not -len(blocks) <= index < len(blocks)):
+        raise PlanError(
+            f"keep_layers: there is no layer {index}. The last is {blocks[-1]}. To choose a stack, use `include`."
+        )
+    dropped = [block for block in selected if block not in {blocks[index] for index in layers}]
+    for block in dropped:
+        if reason := _obstacle(stack[block]):
+            raise PlanError(f"keep_layers: {block} cannot be dropped: {reason}.")
+    return dropped
+
+
+def _measure(calls: Mapping[str, list[Run]], data: Calibration) -> dict[str, float]:
+    observers: dict[Node, list[Callable[[Tensor], None]]] = defaultdict(list)
+    changes = {block: _Change() for block in calls}
+
+    def show(watch: Callable[[Tensor], None], node: Node, value: Tensor) -> None:
+        watch(value.flatten(1) if value.ndim > 3 else data.real_rows(node, value))
+
+    for block, change in changes.items():
+        for run in calls[block]:
+            for node, watch in ((run.entry, change.enter), (run.exit, change.leave)):
+                assert node is not None
+                observers[node].append(functools.partial(show, watch, node))
+    data.observe(observers, "Measuring blocks")
+    return {block: change.mean for block, change in changes.items()}

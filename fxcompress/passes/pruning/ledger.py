@@ -1,0 +1,40 @@
+"""What the stages of pruning share: the model's tensors, and the record of what they did."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from torch import Tensor
+from torch.fx import Node
+
+from fxcompress.errors import PlanError
+from fxcompress.graph.constants import Constants, as_constant
+from fxcompress.graph.editing import Editor
+from fxcompress.graph.nodes import arguments, fake, set_argument
+from fxcompress.report import Pruned
+from fxcompress.steps import Step
+
+AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+class Ledger:
+    def __init__(self, constants: Constants) -> None:
+        self.constants = constants
+        self.restorers: dict[str, Callable[[], Tensor]] = {}
+        """How to bring back each tensor that another has replaced, with zeros for what was pruned."""
+        self.entries: list[Pruned] = []
+
+    def shift_bias(self, editor: Editor, layer: Node, shift: Tensor) -> None:
+        """Add to a layer's constant bias, or give it one."""
+        old = arguments(layer)["bias"]
+        if bias := as_constant(old, self.constants):
+            shift = shift + bias.value
+            self.restorers.setdefault(bias.view.key, self.constants.value(bias.view.key).detach().clone().clone)
+        set_argument(layer, "bias", editor.build(layer, shift.to(fake(layer).dtype), "refitted_bias"))
+        if isinstance(old, Node) and not old.users:
+            editor.erase(old)
+
+
+def only_step(steps: Sequence[AnyStep], name: str, kind: str) -> AnyStep | None:
+    if len(steps) > 1:
+        raise PlanError(f"More than one {kind} step selects {name!r}. Exclude it from all but one.")
+    return steps[0] if steps else None

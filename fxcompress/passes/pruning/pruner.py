@@ -1,0 +1,81 @@
+"""The stages of pruning, in order. Each is decided on graphs that the ones before have already cut."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Protocol
+
+from fxcompress.graph.calibration import Calibration
+from fxcompress.graph.calls import Call
+from fxcompress.graph.capture import Captured
+from fxcompress.graph.source import Source
+from fxcompress.passes.pruning.depth import Dropper
+from fxcompress.passes.pruning.ledger import Ledger
+from fxcompress.passes.pruning.structured import Cutter
+from fxcompress.plan import Plan
+from fxcompress.report import Layer, Pruned
+from fxcompress.steps import KeepLayers, Prune
+
+
+class Stage(Protocol):
+    def decide(self, data: Calibration) -> None: ...
+
+    def apply(self, graph: Captured) -> None: ...
+
+
+class Pruner:
+    """The order of calls is `decide` once, `apply` for each later graph, and `release` after each build."""
+
+    def __init__(self, plan: Plan, source: Source) -> None:
+        self._constants = source.constants
+        self._ledger = Ledger(self._constants)
+        depth = [step for step in plan.steps if isinstance(step, KeepLayers)]
+        structured = [step for step in plan.steps if isinstance(step, Prune) and not step.is_sparse]
+        self._dropper, self._cutter = Dropper(depth, self._ledger, source.model), Cutter(structured, self._ledger)
+        stages: list[tuple[Stage, object]] = [(self._dropper, depth), (self._cutter, structured)]
+        self._stages = [stage for stage, steps in stages if steps]
+        self._decided = 0
+
+    @property
+    def is_decided(self) -> bool:
+        return self._decided == len(self._stages)
+
+    def decide(self, data: Calibration) -> None:
+        for position, stage in enumerate(self._stages):
+            if position == self._decided:  # an earlier attempt may have got this far, and then failed
+                stage.decide(data)
+                self._decided += 1
+            for graph in data.graphs:
+                stage.apply(graph)
+
+    def widened(self, call: Call) -> Call:
+        return self._cutter.widened(call)
+
+    def apply(self, graph: Captured) -> None:
+        for stage in self._stages:
+            stage.apply(graph)
+
+    def release(self, still_read: Collection[str]) -> None:
+        self._dropper.give_up_weights()
+        for key, restore in self._ledger.restorers.items():
+            if key not in still_read:
+                self._constants.release(key, restore)
+
+    @property
+    def entries(self) -> tuple[Pruned, ...]:
+        return tuple(self._ledger.entries)
+
+    def layers(self, found: Iterable[tuple[str, Layer]]) -> Iterator[Layer]:
+        """In the model's order, with what took a weight's place standing for it."""
+        tensors, origins = self._constants.tensors, self._constants.origins
+        order = {key: position for position, key in enumerate(tensors)}
+        for key, layer in sorted(found, key=lambda each: order[origins.get(each[0], each[0])]):
+            if key in self._dropper.lost:
+                yield layer.model_copy(update={"bytes": 0, "reason": None, "pruning": "dropped with its block"})
+            elif key in self._ledger.restorers and self._constants.is_released(key):
+                continue
+            elif key in origins:
+                original, share = tensors[origins[key]], layer.original_bytes / tensors[key].nbytes
+                pruning = f"cut from {'x'.join(map(str, original.shape))}"
+                update = {"original_bytes": round(original.nbytes * share), "pruning": pruning}
+                yield layer.model_copy(update=update)
+            else:
+                yield layer
