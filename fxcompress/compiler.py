@@ -54,7 +54,9 @@ class Compiler:
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
         self._pruner = Pruner(plan, self.source)
-        self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], self._constants)
+        self._quantizer = Quantizer(
+            [step for step in plan.steps if isinstance(step, Quantize)], self._constants, self._pruner.stay_compressed
+        )
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
         self._positions = plan.positions
         self._extended: list[str] | None = None if self._positions else []

@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from fxcompress.formats.packing import packed_bytes
+from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import WeightFormat
+from fxcompress.kernels.pruned_costs import dense_from
 
 UNSELECTED = "the plan does not select it"
 
@@ -37,7 +39,13 @@ class Layer(BaseModel):
     """The relative error of the layer's output on sample inputs; for an embedding, of its rows."""
     reason: str | None = None
     pruning: str | None = None
-    """What pruning did to it. `shape` is that of what is stored."""
+    """What pruning did to it."""
+    sparsity: str | None = None
+    """Its sparse format, if it is stored without its zeros."""
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    """With `sparsity`, the type that it runs in."""
+    dense_from: int | None = None
+    """With `sparsity`, the number of tokens from which a dense kernel is faster on this device, and is used."""
 
     @property
     def name(self) -> str:
@@ -46,7 +54,8 @@ class Layer(BaseModel):
     @property
     def result(self) -> str:
         activations = f", {self.activations} activations" if self.activations else ""
-        done = [each for each in (self.pruning, self.format and f"{self.format}{activations}") if each]
+        dense = self.dense_from and f"dense kernel from {self.dense_from} tokens"
+        done = [str(each) for each in (self.pruning, self.format and f"{self.format}{activations}", dense) if each]
         unselected = self.reason in (None, UNSELECTED)
         return (
             "; ".join([*done, *([] if unselected else [f"in float: {self.reason}"])])
@@ -55,10 +64,15 @@ class Layer(BaseModel):
         )
 
     def on(self, device: torch.device) -> Self:
-        if self.format is None:
-            return self
-        format = WeightFormat.parse(f"{'x'.join(map(str, self.shape))} {self.format}")
-        return self.model_copy(update={"bytes": packed_bytes(format, device)})
+        update: dict[str, int | None] = {}
+        shape, sparse = self.shape, SparseFormat.parse(self.sparsity) if self.sparsity else None
+        if sparse:
+            shape, is_integer = (sparse.rows, sparse.slots), self.activations == "int8"
+            update["dense_from"] = dense_from(sparse, getattr(torch, str(self.dtype)), device, is_integer)
+        if self.format:
+            format = WeightFormat.parse(f"{'x'.join(map(str, shape))} {self.format}")
+            update["bytes"] = packed_bytes(format, device) + (sparse.index_bytes if sparse else 0)
+        return self.model_copy(update=update) if update else self
 
 
 class Pruned(BaseModel):
@@ -67,7 +81,9 @@ class Pruned(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     names: tuple[str, ...]
-    """The layers that make them, and then those that read them. For layers, their stack."""
+    """The layers that make them. For layers, their stack."""
+    readers: tuple[str, ...] = ()
+    """The layers that take them as inputs."""
     unit: str
     count: int
     removed: tuple[int, ...] = ()
@@ -167,7 +183,7 @@ class Report(BaseModel):
         removed = Counter[str]()
         for group in self.pruned:
             removed[group.unit] += len(group.removed)
-        pruned = "".join(f"; {count} {unit} removed" for unit, count in removed.items())
+        pruned = "".join(f"; {count} {unit} removed" for unit, count in removed.items() if count)
         return f"{compressed} of {len(self.layers)} layers compressed: {sizes}{pruned}{attention}"
 
     def __getitem__(self, name: str) -> Layer:
@@ -189,8 +205,9 @@ class Report(BaseModel):
         pruned = _table("pruned", "unit", *(Column(title, justify="right") for title in ("kept", "error")), "result")
         for group in self.pruned:
             others = f" and {len(group.names) - 1} more" * (len(group.names) > 1)
+            kept = f"{group.count - len(group.removed)} of {group.count}"
             error = "" if group.error is None else f"{group.error:.2%}"
-            pruned.add_row(group.name + others, group.unit, f"{len(group.kept)} of {group.count}", error, group.result)
+            pruned.add_row(group.name + others, group.unit, kept, error, group.result)
         attention = _table("attention", "masks", "kernel", "result")
         for each in self.attention:
             kernel = f"sparse_attention ({self.kernels})" if each.layout else "torch"

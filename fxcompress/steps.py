@@ -10,14 +10,15 @@ from fxcompress.algorithms.layout_fitting import FitTarget
 from fxcompress.attention.layout import Layout
 from fxcompress.errors import suggestion
 from fxcompress.formats.block_patterns import BlockPattern, Mode
+from fxcompress.formats.pruned import LARGEST_WINDOW
 from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat, WeightFormat
+from fxcompress.formats.tiles import PANEL
 from fxcompress.kernels.attention_call import check_block
 from fxcompress.selection import matches
 from fxcompress.settings import Settings
 
 MOST_POSITIONS = 1 << 20
-LARGEST_BLOCK = LARGEST_WINDOW = 256
-TILE = 16
+LARGEST_BLOCK = 256
 STRUCTURED_UNITS = ("neurons", "heads", "channels", "width")
 SPARSE_UNITS = ("weights", "blocks")
 
@@ -125,7 +126,7 @@ class Prune(Step):
     """Whether, with data, the layers that lose inputs are refitted to their old outputs."""
     multiple: Annotated[int, Field(gt=0)] | None = None
     """What widths are rounded to. None is what the kernels like."""
-    block: tuple[_BlockSide, _BlockSide] = (TILE, TILE)
+    block: tuple[_BlockSide, _BlockSide] = (PANEL, PANEL)
     """Rows and columns."""
     storage: Literal["auto", "compressed"] = "auto"
     """"auto" keeps sparse weights dense where that runs faster."""
@@ -134,9 +135,8 @@ class Prune(Step):
     def _check_unit(self) -> Self:
         if self.window is None and self.unit not in (*STRUCTURED_UNITS, *SPARSE_UNITS):
             units = [*STRUCTURED_UNITS, *SPARSE_UNITS]
-            raise ValueError(
-                f"unit is one of {', '.join(units)}, or N:M as in '2:4', not {self.unit!r}.{suggestion(self.unit, units)}"
-            )
+            known = f"unit is one of {', '.join(units)}, or N:M as in '2:4'"
+            raise ValueError(f"{known}, not {self.unit!r}.{suggestion(self.unit, units)}")
         if self.window and not 0 < self.window[0] < self.window[1] <= LARGEST_WINDOW:
             raise ValueError(f"N:M keeps N of every M weights, so it needs 0 < N < M <= {LARGEST_WINDOW}")
         if self.keep is None and not self.window:
@@ -168,6 +168,10 @@ class Prune(Step):
     @property
     def is_sparse(self) -> bool:
         return self.unit not in STRUCTURED_UNITS
+
+    @property
+    def weighs_layers(self) -> bool:
+        return self.budget == "global" and self.method != "magnitude"
 
     @property
     def uses_data(self) -> bool:

@@ -1,12 +1,37 @@
 """The mean and covariance of a layer's inputs, in memory that does not grow with the data."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 _BUFFERED_ROWS = 512
 """Fewer rows than this would spend more time passing over the matrix than multiplying."""
 
-DAMP = [0.01, 0.1, 0.1]
+_BAND = 384
+"""The matrix is symmetric, so only its lower bands of this many rows are summed."""
+
+_LONGEST = 2
+"""A row counts as if it were at most this many times as long as the median."""
+
+_NOISE, _NOISE_OF_FEW_ROWS, _FLOOR = 0.01, 0.1, 0.1
+"""Shares of an input's power: always; with as many rows as columns; and of the median power, for quiet inputs."""
+
+
+def _row_weights(rows: Tensor) -> Tensor:
+    """A few tokens, such as a sequence's first, are hundreds of times longer than the rest. They must not set a fit."""
+    powers = rows.square().sum(-1, keepdim=True)
+    median = powers.masked_fill(powers == 0, torch.nan).nanmedian(-2, keepdim=True).values
+    return (_LONGEST**2 * median / powers).clamp(max=1).nan_to_num(1)
+
+
+class _Sums(NamedTuple):
+    """Taken around a first guess of the mean, so that float32 does not lose the spread in it."""
+
+    guess: Tensor
+    weight: Tensor
+    rows: Tensor
+    products: Tensor
 
 
 class Moments:
@@ -15,7 +40,7 @@ class Moments:
     def __init__(self) -> None:
         self.count = 0
         self._waiting: list[Tensor] = []
-        self._sums: tuple[Tensor, Tensor, Tensor] | None = None
+        self._sums: _Sums | None = None
 
     def add(self, rows: Tensor) -> None:
         """[groups, rows, columns]."""
@@ -24,32 +49,34 @@ class Moments:
         if sum(each.shape[1] for each in self._waiting) >= _BUFFERED_ROWS:
             self._flush()
 
-    def _flush(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _flush(self) -> _Sums:
         if self._waiting:
             rows, self._waiting = torch.cat(self._waiting, dim=1), []
+            weights, (groups, _, columns) = _row_weights(rows), rows.shape
             if self._sums is None:
-                # Sums are taken around a first guess of the mean, so that float32 does not lose the spread in it.
-                guess, (groups, _, columns) = rows.mean(1, keepdim=True), rows.shape
-                self._sums = guess, torch.zeros_like(guess), rows.new_zeros(groups, columns, columns)
-            guess, total, products = self._sums
-            rows -= guess
-            total += rows.sum(1, keepdim=True)
-            products.baddbmm_(rows.mT, rows)
+                shapes = (groups, 1, 1), (groups, 1, columns), (groups, columns, columns)
+                self._sums = _Sums(rows.mean(1, keepdim=True), *map(rows.new_zeros, shapes))
+            weighted = rows.sub_(self._sums.guess) * weights
+            self._sums.weight.add_(weights.sum(1, keepdim=True))
+            self._sums.rows.add_(weighted.sum(1, keepdim=True))
+            for start in range(0, columns, _BAND):
+                band, before = slice(start, start + _BAND), slice(start + _BAND)
+                self._sums.products[:, band, before].baddbmm_(weighted[..., band].mT, rows[..., before])
         assert self._sums is not None
         return self._sums
 
     @property
     def is_finite(self) -> bool:
-        return bool(self._flush()[2].diagonal(dim1=1, dim2=2).isfinite().all())
+        return bool(self._flush().products.diagonal(dim1=1, dim2=2).isfinite().all())
 
     def mean(self, group: int) -> Tensor:
-        guess, total, _ = self._flush()
-        return (guess + total / self.count)[group, 0]
+        guess, weight, rows, _ = self._flush()
+        return (guess + rows / weight)[group, 0]
 
     def second(self, group: int, centred: bool) -> Tensor:
-        _, total, products = self._flush()
-        offset, mean = total[group, 0] / self.count, self.mean(group)
-        moments = (products[group] / self.count).addr_(offset, offset, alpha=-1)
+        _, weight, rows, products = (each[group] for each in self._flush())
+        offset, mean, lower = (rows / weight)[0], self.mean(group), products.tril().div_(weight)
+        moments = lower.tril(-1).T.add(lower).addr_(offset, offset, alpha=-1)
         return moments if centred else moments.addr_(mean, mean)
 
     def hessian(self, group: int, centred: bool) -> Tensor:
@@ -57,5 +84,5 @@ class Moments:
         moments = self.second(group, centred)
         power = moments.diagonal().clamp_(min=0)
         typical = power[power > 0].median().nan_to_num(1)
-        power += (DAMP[0] + DAMP[1] * len(power) / self.count) * (power + DAMP[2] * typical)
+        power += (_NOISE + _NOISE_OF_FEW_ROWS * len(power) / self.count) * (power + _FLOOR * typical)
         return moments

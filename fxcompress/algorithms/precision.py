@@ -6,6 +6,7 @@ channels, and that rounding would ruin the model. Those get, in order of cost: a
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +53,11 @@ def _informative(outputs: Tensor) -> Tensor:
         return outputs
     outputs = outputs - outputs.mean(0)
     return outputs - outputs.mean(1, keepdim=True)
+
+
+def _is_within(error: float, floor: float, allowed: float) -> bool:
+    """`floor` is the error of the weights alone."""
+    return error <= math.hypot(floor, max(allowed, _HIDDEN_SHARE * floor))
 
 
 def _measured_rows(weight: Tensor) -> Tensor:
@@ -148,6 +154,28 @@ def quantize_by_trial(
     quantized, floor = _quantize(weight, format, balance), trial.error(FLOAT)
     for activations, allowed in ladder:
         error = trial.error(activations)
-        if error <= math.hypot(floor, max(allowed, _HIDDEN_SHARE * floor)):
+        if _is_within(error, floor, allowed):
             return Choice(quantized, activations, error)
     return Choice(quantized, FLOAT, floor)
+
+
+def quantize_kept(
+    values: Tensor,
+    format: WeightFormat,
+    spread: Callable[[Tensor], Tensor],
+    ladder: Sequence[ActivationFormat],
+    tolerance: float,
+    inputs: Tensor | None,
+) -> Choice:
+    """For the values of a pruned weight, of which `spread` makes the dense one. The ladder's last step always does."""
+    quantized = round_to_nearest(values, format)
+    weight, rounded = (_measured_rows(spread(each)) for each in (values, quantized.dequantize()))
+    if inputs is None:
+        return Choice(quantized, ladder[-1], _relative(rounded - weight, weight))
+    expected = F.linear(inputs, weight)
+    floor, *errors = (
+        _relative(F.linear(each.round(inputs), rounded) - expected, _informative(expected)) for each in (FLOAT, *ladder)
+    )
+    passing = (at for at, error in enumerate(errors) if _is_within(error, floor, tolerance))
+    chosen = next(passing, -1)
+    return Choice(quantized, ladder[chosen], errors[chosen])

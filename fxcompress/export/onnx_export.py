@@ -21,7 +21,7 @@ from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Batch
 from fxcompress.graph.constants import free_name
 from fxcompress.graph.devices import edited_copy, map_arguments, plain_inference
-from fxcompress.graph.nodes import attributes, is_written
+from fxcompress.graph.nodes import attributes, is_written, set_argument
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import Signature
 from fxcompress.graph.tracing import copies
@@ -71,8 +71,8 @@ def _without_bfloat16(program: Program) -> Program:
 
 def _with_float_activations(module: GraphModule) -> GraphModule:
     def edit(node: Node) -> None:
-        if node.target == kernels.quantized_linear:
-            node.update_arg(4, "float")
+        if node.target in (kernels.quantized_linear, kernels.pruned_linear):
+            set_argument(node, "activations", "float")
 
     return edited_copy(module, edit, attributes(module))
 

@@ -56,7 +56,7 @@ def write(program: Program, input_names: Sequence[str], output_names: Sequence[s
         }
         uses = list(packed_uses(program.module.graph))
         packed = {inputs[use.key]: getattr(program.module, use.key) for use in uses}
-        tables = {inputs[use.key] for use in uses if use.node.target == kernels.quantized_embedding}
+        tables = {inputs[use.key] for use in uses if use.node.target != kernels.quantized_linear}
         # The exporter's optimizer would fold small weights back to floats, and a runtime optimizes anyway.
         converted = torch.onnx.export(
             exported,

@@ -1,4 +1,4 @@
-"""The quantized ops in standard ONNX, with their weights still packed."""
+"""The quantized and pruned ops in standard ONNX, with their weights still packed."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from fxcompress import kernels
 from fxcompress.formats.packing import unpack
 from fxcompress.formats.portable import to_parts, two_to_a_byte
+from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import (
     FP8,
     SMALLEST_PEAK,
@@ -18,11 +19,13 @@ from fxcompress.formats.quantized import (
     QuantizedWeight,
     WeightFormat,
 )
+from fxcompress.formats.tiles import PANEL
+from fxcompress.kernels.pruned_call import Formats
 
 OPSET = 21
 """The first with 4-bit types and blocked DequantizeLinear."""
 
-_FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
+_FLOAT, _UINT8, _INT64 = ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.INT64
 _INT8_PER_TOKEN = ActivationFormat(quantized=True)
 _LONGEST_EXACT_SUM = 2**31 // 255**2
 """Columns for which MatMulInteger's 32-bit sum of two uint8 factors cannot overflow."""
@@ -139,6 +142,30 @@ def _float_product(x: Any, weight: _Weight, activations: ActivationFormat) -> An
     return op.MatMul(x, op.DequantizeLinear(*weight.by_column(), axis=0, block_size=weight.format.group_width))
 
 
+def _slot_columns(indices: Any, format: SparseFormat) -> Any:
+    """As `formats.pruned.slot_columns`, with the rows that fill the last panel."""
+    rows, slots = format.panels * PANEL, op.Range(0, format.slots, 1)
+    if format.tiled:
+        columns = op.Add(
+            op.Mul(op.Gather(op.Cast(indices, to=_INT64), op.Div(slots, PANEL), axis=1), PANEL), op.Mod(slots, PANEL)
+        )
+        return op.Gather(columns, op.Div(op.Range(0, rows, 1), PANEL))
+    words = op.Unsqueeze(op.Transpose(op.Cast(indices, to=ir.DataType.UINT32), perm=[0, 2, 1]), [-1])
+    shifts = op.Cast(op.Range(0, 32, format.bits), to=ir.DataType.UINT32)
+    offsets = op.Mod(op.Cast(op.BitShift(words, shifts, direction="RIGHT"), to=_INT64), 1 << format.bits)
+    return op.Add(op.Reshape(offsets, [rows, format.slots]), op.Mul(op.Div(slots, format.kept), format.window))
+
+
+def _pruned_product(x: Any, values: Any, indices: Any, formats: Formats) -> Any:
+    """`values` are float32 [rows, slots]. A runtime folds the dense weight at load, and the file stays small."""
+    sparse = formats.sparse
+    columns = op.Slice(_slot_columns(indices, sparse), [0], [sparse.rows], [0])
+    dense = op.ScatterElements(op.ConstantOfShape([sparse.rows, sparse.reach]), columns, values, axis=1)
+    if formats.activations.quantized:
+        x = op.Mul(*_quantize_rows(x, formats.activations))
+    return op.MatMul(x, op.Transpose(op.Slice(dense, [0], [sparse.columns], [1]), perm=[1, 0]))
+
+
 def translations(tensors: Mapping[str, Tensor], tables: set[str]) -> dict[Any, Callable[..., Any]]:
     """The translation table for one export. Both arguments go by the name of a packed weight's graph input."""
     weights: dict[str, _Weight] = {}
@@ -164,4 +191,14 @@ def translations(tensors: Mapping[str, Tensor], tables: set[str]) -> dict[Any, C
     def embedding(indices: Any, weight: Any, format: str, dtype: int) -> Any:
         return _narrow(find(weight, format).gather(indices), ir.DataType(dtype))
 
-    return {kernels.quantized_linear: linear, kernels.quantized_embedding: embedding}
+    def pruned(x: Any, weight: Any, indices: Any, bias: Any, sparsity: str, format: str, activations: str) -> Any:
+        formats = Formats.parse(sparsity, format, activations)
+        if formats.values:
+            values = find(weight, format).gather(op.Range(0, formats.sparse.rows, 1))
+        else:
+            values = op.Reshape(op.Transpose(op.Cast(weight, to=_FLOAT), perm=[0, 2, 1]), [-1, formats.sparse.slots])
+            values = op.Slice(values, [0], [formats.sparse.rows], [0])
+        result = _pruned_product(op.Cast(x, to=_FLOAT), values, indices, formats)
+        return _narrow(result if bias is None else op.Add(result, op.Cast(bias, to=_FLOAT)), x.dtype)
+
+    return {kernels.quantized_linear: linear, kernels.quantized_embedding: embedding, kernels.pruned_linear: pruned}

@@ -1,6 +1,7 @@
 """The first graphs of a model with the data for them, for passes that go through that data more than once."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from fxcompress.graph.capture import Captured
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.observe import Observed, Observers
 from fxcompress.graph.padding import Padding
+from fxcompress.graph.sensitivity import Sensitivity
+
+_DIFFERENTIATED_BATCHES = 8
 
 Tracker = Callable[[Iterable[Any], str], Iterable[Any]]
 """Shows the progress of a loop."""
@@ -38,6 +42,14 @@ class Calibration:
         """For an observer: the vectors along the last axis of a node's value, without those of padding."""
         return self._paddings[node.graph].real_rows(node, value)
 
+    def _run(self, runs: Sequence[Observed], batches: Iterable[Call], description: str) -> None:
+        signatures = [graph.signature() for graph in self.graphs]
+        for call in self.track(batches, description):
+            taking = (
+                run for each, run in zip(signatures, runs, strict=True) if each.accepts(call.structure, call.leaves)
+            )
+            next(taking).observe(call.leaves)
+
     def observe(self, observers: Observers, description: str) -> None:
         if not observers or self._batches is None:
             return
@@ -46,6 +58,14 @@ class Calibration:
             masks = self._paddings[graph.module.graph].observers
             own = [*masks, *(node for node in observers if node.graph is graph.module.graph)]
             watching = {node: [*masks.get(node, ()), *observers.get(node, ())] for node in own}
-            runs.append((graph.signature(), Observed(graph.module, self._constants, watching, {}, self.device)))
-        for call in self.track(self._batches, description):
-            next(run for signature, run in runs if signature.accepts(call.structure, call.leaves)).observe(call.leaves)
+            runs.append(Observed(graph.module, self._constants, watching, {}, self.device))
+        self._run(runs, self._batches, description)
+
+    def sensitivities(self, layers: Mapping[Node, int]) -> dict[Node, Tensor]:
+        """For each output channel of the layers that the result depends on. `layers` gives the channels' dimension."""
+        if not layers or self._batches is None:
+            return {}
+        paddings = zip(self.graphs, self._paddings.values(), strict=True)
+        runs = [Sensitivity(graph, layers, padding, self._constants, self.device) for graph, padding in paddings]
+        self._run(runs, itertools.islice(self._batches, _DIFFERENTIATED_BATCHES), "Weighing layers")
+        return {node: sums for run in runs for node, sums in run.sums.items()}

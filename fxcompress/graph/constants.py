@@ -144,6 +144,13 @@ class View:
         return whole.as_strided(self.shape, self.stride, whole.storage_offset() + self.offset)
 
 
+def covers(views: Iterable[View], shape: torch.Size) -> bool:
+    covered = torch.zeros(shape, dtype=torch.bool)
+    for view in views:
+        view.of(covered).fill_(True)
+    return bool(covered.all())
+
+
 @dataclass(frozen=True)
 class Constant:
     """A tensor known at compile time: a parameter or a buffer, or a transpose, slice or reshape of one."""

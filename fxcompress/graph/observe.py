@@ -1,5 +1,6 @@
 """Run a graph in float, and show chosen values to an observer."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ _PROBE_BATCH, _PROBE_LENGTH = 4, 64
 _INDEX_TYPES = (torch.int64, torch.int32)
 
 
+class _AllSeen(Exception):
+    """The rest of the graph need not run."""
+
+
 class Observed(Interpreter):
     """Neither the inputs nor the model's state change when it runs."""
 
@@ -37,6 +42,7 @@ class Observed(Interpreter):
         copied = dict(zip(module.graph.nodes, copy.graph.nodes, strict=True))
         self.observers = {copied[node]: each for node, each in observers.items()}
         self._taps = {copied[node]: each for node, each in taps.items()}
+        self._last = max([*self.observers, *self._taps], default=None)
 
     def run_node(self, node: Node) -> Any:
         if node.op == "get_attr" and node.target in self._constants.tensors:
@@ -48,6 +54,8 @@ class Observed(Interpreter):
             observer(value)
         if node in self._taps:
             self._taps[node](*self.fetch_args_kwargs_from_env(node)[0])
+        if node is self._last:
+            raise _AllSeen
         return value
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -58,8 +66,10 @@ class Observed(Interpreter):
     def observe(self, tensors: Sequence[Tensor], may_fail: bool = False) -> None:
         """On a GPU, an index out of range cannot be recovered from. With `may_fail`, the CPU tries each one first."""
         self._rehearses = may_fail and self._device != CPU
-        if self.observers or self._taps:
-            self.run(*copies(tensors, self._device))
+        if self._last:
+            with contextlib.suppress(_AllSeen):
+                self.run(*copies(tensors, self._device))
+            self.env.clear()
 
 
 def probes(graph: Captured) -> Iterator[list[Tensor]]:

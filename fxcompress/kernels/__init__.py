@@ -1,5 +1,11 @@
 """Registered ops. Importing this package puts them in `torch.ops.fxcompress`."""
 
-from fxcompress.kernels.ops import quantized_embedding, quantized_linear, sparse_attention, sparse_attention_backward
+from fxcompress.kernels.ops import (
+    pruned_linear,
+    quantized_embedding,
+    quantized_linear,
+    sparse_attention,
+    sparse_attention_backward,
+)
 
-__all__ = ["quantized_embedding", "quantized_linear", "sparse_attention", "sparse_attention_backward"]
+__all__ = ["pruned_linear", "quantized_embedding", "quantized_linear", "sparse_attention", "sparse_attention_backward"]

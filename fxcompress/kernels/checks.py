@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -15,14 +16,18 @@ def check_float(dtype: torch.dtype) -> None:
         raise TypeError(f"these ops work in float32, float16 and bfloat16, not {dtype}")
 
 
-def check_linear(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat, activations: ActivationFormat) -> None:
+def check_input(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat | SparseFormat) -> None:
     check_float(dtype)
     if not shape or shape[-1] != format.columns:
         raise ValueError(f"a '{format}' weight takes inputs of width {format.columns}, not of shape {list(shape)}")
+
+
+def check_linear(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat, activations: ActivationFormat) -> None:
+    check_input(shape, dtype, format)
     activations.check_fits(format.group, format.fp8)
 
 
-def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat) -> None:
+def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat | SparseFormat) -> None:
     if bias.dtype != dtype or bias.shape != (format.rows,):
         raise ValueError(f"the bias must be {dtype} [{format.rows}], not {bias.dtype} {list(bias.shape)}")
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.kernels import checks, gathered
+from fxcompress.kernels import checks, gathered, pruned_call
 from fxcompress.kernels.attention_call import SCHEMA, AttentionCall
 from fxcompress.kernels.cpu import attention as cpu_attention
 from fxcompress.kernels.cpu import embedding as cpu_embedding
 from fxcompress.kernels.cpu import linear as cpu_linear
+from fxcompress.kernels.cpu import pruned as cpu_pruned
 
 
 @functools.cache
@@ -47,6 +48,7 @@ quantized_linear = _define(
 quantized_embedding = _define(
     "quantized_embedding(Tensor indices, Tensor weight, str format, ScalarType dtype) -> Tensor", cpu_embedding
 )
+pruned_linear = _define(f"pruned_linear({pruned_call.SCHEMA}) -> Tensor", cpu_pruned)
 sparse_attention = _define(f"sparse_attention({SCHEMA}) -> (Tensor, Tensor)", cpu_attention)
 sparse_attention_backward = _define(
     f"sparse_attention_backward(Tensor gradient, Tensor out, Tensor statistics, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
@@ -62,6 +64,14 @@ def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str, ac
     if bias is not None:
         checks.check_bias(bias, x.dtype, parsed)
     return x.new_empty((*x.shape[:-1], parsed.rows))
+
+
+@torch.library.register_fake(pruned_linear, lib=_library)
+def _fake_pruned(x: Tensor, weight: Tensor, indices: Tensor, bias: Tensor | None, *texts: str) -> Tensor:
+    formats = pruned_call.Formats.parse(*texts)
+    formats.check_input(x.shape, x.dtype)
+    formats.check_weight(weight, indices, bias, x.dtype)
+    return x.new_empty((*x.shape[:-1], formats.sparse.rows))
 
 
 @torch.library.register_fake(quantized_embedding, lib=_library)

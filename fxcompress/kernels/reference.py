@@ -11,10 +11,18 @@ from fxcompress.formats.block_index import block_index
 from fxcompress.formats.packing import unpack
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat, narrow
 from fxcompress.kernels.attention_call import AttentionCall
+from fxcompress.kernels.pruned_call import Formats
 
 
 def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str, activations: str) -> Tensor:
     product = unpack(weight, WeightFormat.parse(format)).linear(x.float(), ActivationFormat.parse(activations))
+    return narrow(product if bias is None else product + bias.float(), x.dtype)
+
+
+def pruned_linear(x: Tensor, weight: Tensor, indices: Tensor, bias: Tensor | None, *texts: str) -> Tensor:
+    """An input that is NaN or infinite is sure to reach only the rows that keep its column."""
+    formats = Formats.parse(*texts)
+    product = F.linear(formats.activations.round(x.float()), formats.dense(weight, indices))
     return narrow(product if bias is None else product + bias.float(), x.dtype)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from fxcompress import kernels
+from fxcompress.formats.pruned import FLOAT
 from fxcompress.formats.quantized import WeightFormat
 from fxcompress.graph.nodes import arguments
 
@@ -18,7 +19,7 @@ class PackedUse(NamedTuple):
 
 def packed_uses(graph: Graph) -> Iterator[PackedUse]:
     for node in graph.nodes:
-        if node.target in (kernels.quantized_linear, kernels.quantized_embedding):
+        if node.target in (kernels.quantized_linear, kernels.quantized_embedding, kernels.pruned_linear):
             settings = arguments(node)
-            if settings["weight"].op == "get_attr":
+            if settings["weight"].op == "get_attr" and settings["format"] != FLOAT:
                 yield PackedUse(node, settings["weight"].target, WeightFormat.parse(settings["format"]))

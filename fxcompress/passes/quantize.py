@@ -5,7 +5,7 @@ What happens to a weight is decided once. The rules then apply that decision to 
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,20 +18,23 @@ from fxcompress.algorithms.precision import quantize_as_told, quantize_by_trial
 from fxcompress.algorithms.samples import RowSample
 from fxcompress.errors import PlanError
 from fxcompress.formats.packing import pack, packed_bytes, unpack
+from fxcompress.formats.pruned import FLOAT, to_panels
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.graph.constants import Constant, Constants, View, as_constant, readers
-from fxcompress.graph.nodes import arguments, fake, is_written, op_name
+from fxcompress.graph.constants import Constant, Constants, View, as_constant, covers, readers
+from fxcompress.graph.nodes import arguments, fake, is_written, op_name, operands
 from fxcompress.graph.observe import Observers
 from fxcompress.graph.patterns import OpCall, call, constant, var
 from fxcompress.graph.rewrite import Rule, Skip, rule
 from fxcompress.kernels.checks import FLOAT_TYPES
+from fxcompress.passes.kept import Kept
 from fxcompress.report import UNSELECTED, Layer
 from fxcompress.selection import require_matches
 from fxcompress.steps import Quantize
 
 aten = torch.ops.aten
 
-_QUANTIZABLE = (aten.linear.default, aten.embedding.default)
+_PRUNED = "pruned_linear"
+_QUANTIZABLE = (aten.linear.default, aten.embedding.default, kernels.pruned_linear)
 
 
 @dataclass
@@ -41,6 +44,7 @@ class _Candidate:
     step: Quantize
     ops: set[str] = field(default_factory=set)
     inputs: RowSample | None = None
+    kept: Kept | None = None
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,26 @@ class _Packed:
     activations: ActivationFormat
     error: float
     ops: set[str]
+    kept: Kept | None
+    """For the values of a pruned weight. Without `pruned_linear` among the ops, it was packed with its zeros."""
+
+    def dequantize(self, constants: Constants) -> Tensor:
+        return unpack(constants.tensors[self.key], self.format).dequantize()
 
 
 def _restore(constants: Constants, parts: dict[View, _Packed], shape: torch.Size, dtype: torch.dtype) -> Tensor:
     whole = torch.empty(shape, dtype=dtype)
     for view, packed in parts.items():
-        view.of(whole).copy_(unpack(constants.tensors[packed.key], packed.format).dequantize())
+        values = packed.dequantize(constants)
+        if packed.kept:
+            values = to_panels(values if _PRUNED in packed.ops else packed.kept.compressed(values)[0])
+        view.of(whole).copy_(values)
     return whole
+
+
+def _restore_indices(constants: Constants, packed: _Packed) -> Tensor:
+    assert packed.kept
+    return packed.kept.compressed(packed.dequantize(constants))[1]
 
 
 def _layer_name(name: str) -> str:
@@ -66,8 +83,9 @@ def _layer_name(name: str) -> str:
 class Quantizer:
     """The order of calls is `survey`, run the observers, `decide` each of `undecided`, apply `rules`, `release`."""
 
-    def __init__(self, steps: Sequence[Quantize], constants: Constants) -> None:
-        self._steps, self._constants = steps, constants
+    def __init__(self, steps: Sequence[Quantize], constants: Constants, stay_compressed: Container[str]) -> None:
+        """`stay_compressed` holds the pruned weights that may not be stored with their zeros, even to gain speed."""
+        self._steps, self._constants, self._stay_compressed = steps, constants, stay_compressed
         self._candidates: dict[View, _Candidate] = {}
         self._packed: dict[str, dict[View, _Packed]] = defaultdict(dict)
         self._reasons: dict[str, str] = {}
@@ -98,6 +116,14 @@ class Quantizer:
             if reader.target not in _QUANTIZABLE or not as_weight:
                 return f"it is read by {op_name(reader.target)}, which has no quantized form for it"
             weight = as_constant(view, self._constants)
+            if reader.target == kernels.pruned_linear:
+                if (
+                    weight is None
+                    or settings["format"] != FLOAT
+                    or not as_constant(settings["indices"], self._constants)
+                ):
+                    return "it is not the float values of a constant pruned weight"
+                continue
             if weight is None or len(weight.shape) != 2 or 0 in weight.shape:
                 return "it is not used as a plain matrix"
             if settings.get("bias") is not None and fake(settings["bias"]).shape != weight.shape[:1]:
@@ -127,9 +153,11 @@ class Quantizer:
                 assert weight is not None
                 if weight.view not in self._packed.get(key, ()):
                     candidate = self._candidates.setdefault(weight.view, _Candidate(step))
-                    candidate.ops.add(op_name(reader.target).removeprefix("aten."))
-                    if reader.target == aten.linear.default:
-                        candidate.inputs = candidate.inputs or RowSample(weight.shape[1])
+                    candidate.ops.add(op_name(reader.target).partition(".")[2])
+                    if reader.target == kernels.pruned_linear:
+                        candidate.kept = Kept.of(reader, self._constants)
+                    if reader.target != aten.embedding.default:
+                        candidate.inputs = candidate.inputs or RowSample(int(fake(operands(reader)[0]).shape[-1]))
                         observers[reader.all_input_nodes[0]].append(candidate.inputs.add)
         return observers
 
@@ -140,22 +168,30 @@ class Quantizer:
     def decide(self, view: View, device: torch.device) -> None:
         """The work is done on `device`, and for its kernels."""
         candidate = self._candidates.pop(view)
-        step, weight = candidate.step, view.of(self._constants.value(view.key, device).detach())
-        format = step.format_for(*weight.shape)
-        if packed_bytes(format, device) >= weight.nbytes:
-            self._reasons[view.key] = "it would be no smaller when packed"
-        elif not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
+        step, kept, ops = candidate.step, candidate.kept, candidate.ops
+        weight = view.of(self._constants.value(view.key, device).detach())
+        if not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
             self._reasons[view.key] = "it holds NaN or infinity"
-        else:
-            inputs = candidate.inputs.rows() if candidate.inputs else None
-            uses = None if inputs is None else inputs.to(device), "embedding" in candidate.ops
-            if step.activations == "auto":
-                choice = quantize_by_trial(weight, format, step.tolerance, *uses)
-            else:
-                choice = quantize_as_told(weight, format, ActivationFormat.parse(step.activations), *uses)
-            key = self._constants.add(pack(choice.weight), f"{self._constants.names[view.key][0]}.packed")
-            packed = _Packed(key, choice.weight.format, choice.activations, choice.error, candidate.ops)
-            self._packed[view.key][view] = packed
+            return
+        inputs = candidate.inputs.rows() if candidate.inputs else None
+        inputs, choice, size = None if inputs is None else inputs.to(device), None, weight.nbytes
+        if kept:
+            name = _layer_name(self._constants.names[view.key][0])
+            choice = kept.quantize(weight, step, inputs, name, view.key in self._stay_compressed)
+            if choice is None:
+                weight, ops, size = kept.dense(weight), {"linear"}, kept.format.float_bytes(weight.dtype)
+        format = choice.weight.format if choice else step.format_for(*weight.shape)
+        if packed_bytes(format, device) >= size:
+            self._reasons[view.key] = "it would be no smaller when packed"
+            return
+        if choice is None and step.activations == "auto":
+            choice = quantize_by_trial(weight, format, step.tolerance, inputs, "embedding" in ops)
+        elif choice is None:
+            choice = quantize_as_told(
+                weight, format, ActivationFormat.parse(step.activations), inputs, "embedding" in ops
+            )
+        key = self._constants.add(pack(choice.weight), f"{self._constants.names[view.key][0]}.packed")
+        self._packed[view.key][view] = _Packed(key, choice.weight.format, choice.activations, choice.error, ops, kept)
 
     def rules(self) -> list[Rule]:
         def lookup(weight: Constant) -> _Packed | None:
@@ -176,18 +212,27 @@ class Quantizer:
             packed = self._packed[weight.view.key][weight.view]
             return call(kernels.quantized_embedding, indices, tensors[packed.key], str(packed.format), weight.dtype)
 
-        return [quantize_linear, quantize_embedding]
+        @rule(call(kernels.pruned_linear, var("x"), packed_weight, var("indices"), var("bias"), var("sparsity"), ...))
+        def quantize_pruned(x: Node, weight: Constant, indices: Node, bias: Any, sparsity: str) -> OpCall:
+            packed = self._packed[weight.view.key][weight.view]
+            formats = str(packed.format), str(packed.activations)
+            if _PRUNED not in packed.ops:
+                return call(kernels.quantized_linear, x, tensors[packed.key], bias, *formats)
+            return call(kernels.pruned_linear, x, tensors[packed.key], indices, bias, sparsity, *formats)
+
+        return [quantize_linear, quantize_embedding, quantize_pruned]
 
     def release(self, still_read: set[str]) -> None:
         """Free each float weight that no graph reads, if its packed parts can bring all of it back."""
         for key in self._packed.keys() - still_read:
             tensor, parts = self._constants.tensors[key], self._packed[key]
-            covered = torch.zeros(tensor.shape, dtype=torch.bool)
-            for view in parts:
-                view.of(covered).fill_(True)
-            if covered.all():
+            if covers(parts, tensor.shape):
                 restore = functools.partial(_restore, self._constants, dict(parts), tensor.shape, tensor.dtype)
                 self._constants.release(key, restore)
+            for packed in parts.values():
+                if packed.kept and packed.kept.indices.key not in still_read:
+                    restore = functools.partial(_restore_indices, self._constants, packed)
+                    self._constants.release(packed.kept.indices.key, restore)
 
     def adopt(self, tensors: Mapping[str, Tensor]) -> None:
         """Take the packed weights that were moved to another device, so that the old ones are freed."""
@@ -206,9 +251,9 @@ class Quantizer:
                         shape=view.shape,
                         original_bytes=packed.format.rows * packed.format.columns * tensor.itemsize,
                         bytes=self._constants.tensors[packed.key].nbytes,
-                        ops=tuple(f"quantized_{op}" for op in sorted(packed.ops)),
+                        ops=tuple(op if op == _PRUNED else f"quantized_{op}" for op in sorted(packed.ops)),
                         format=packed.format.scheme,
-                        activations=str(packed.activations) if "linear" in packed.ops else None,
+                        activations=str(packed.activations) if packed.ops != {"embedding"} else None,
                         error=packed.error,
                     ),
                 )

@@ -34,7 +34,7 @@ class InputTile:
     """A few tokens, stored [depth / RUN][tokens][RUN], then a scale and a sum of codes for [segments][tokens]."""
 
     def __init__(self, start: Pointer, tokens: Value | int, depth: Value, coding: InputCoding) -> None:
-        self.coding, self._tokens = coding, tokens
+        self.coding, self.depth, self._tokens = coding, depth, tokens
         self._values = start.cast(I8 if coding.integer else F32)
         self._statistics = (start + depth * tokens).cast(I32)
 
@@ -53,7 +53,14 @@ class InputTile:
 
 
 def stage_token(
-    code: Code, weight: PackedWeight, x: Floats, first: Value, tile: InputTile, token: Value, row: Pointer
+    code: Code,
+    x: Floats,
+    first: Value,
+    width: Value,
+    tile: InputTile,
+    token: Value,
+    row: Pointer,
+    balance: PackedWeight | None = None,
 ) -> None:
     """Put the input that starts at element `first` into a tile. `row` has room for one row of float32."""
 
@@ -62,17 +69,17 @@ def stage_token(
 
     def widen(column: Value, count: Value | None) -> None:
         values = x.load(first + column, RUN, count)
-        if weight.coding.balanced:
-            values = (values - weight.centre.load(column, RUN, count)) * weight.gain.load(column, RUN, count)
+        if balance and balance.coding.balanced:
+            values = (values - balance.centre.load(column, RUN, count)) * balance.gain.load(column, RUN, count)
         destination(column).store(values)
 
-    with code.loop(weight.columns & -RUN, weight.depth, RUN) as column:
+    with code.loop(width & -RUN, tile.depth, RUN) as column:
         destination(column).store(code.constant(0, F32, RUN))
-    code.for_vectors(weight.columns, RUN, widen)
+    code.for_vectors(width, RUN, widen)
     if tile.coding.integer:
-        _quantize(code, row, weight.depth, tile, token)
+        _quantize(code, row, tile.depth, tile, token)
     elif tile.coding.fp8:
-        _round_to_fp8(code, row, weight.depth, tile, token)
+        _round_to_fp8(code, row, tile.depth, tile, token)
 
 
 def _scale_and_inverse(code: Code, row: Pointer, start: Value, stop: Value, limit: int) -> tuple[Value, Value]:

@@ -3,9 +3,11 @@
 The conversions are integer code because LLVM's own call a C runtime on processors that lack the instructions.
 """
 
+from typing import Self
+
 import torch
 
-from fxcompress.kernels.cpu.vector import F32, I16, I32, Code, Pointer, Value
+from fxcompress.kernels.cpu.vector import F32, I16, I32, I64, Code, Pointer, Value
 
 MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
@@ -67,20 +69,24 @@ class Floats:
     """An array of `dtype`, read and written as float32."""
 
     def __init__(self, code: Code, address: Value, dtype: torch.dtype) -> None:
-        self._start: Pointer = code.pointer(address, F32 if dtype == torch.float32 else I16)
+        self.start: Pointer = code.pointer(address, F32 if dtype == torch.float32 else I16)
         self._dtype = dtype
 
+    @classmethod
+    def on_the_stack(cls, code: Code, dtype: torch.dtype, count: int) -> Self:
+        return cls(code, Value(code, code.builder.ptrtoint(code.stack(F32, count).raw, I64)), dtype)
+
     def load(self, offset: Value, lanes: int | None, count: Value | None = None) -> Value:
-        stored = (self._start + offset).load(lanes, count)
+        stored = (self.start + offset).load(lanes, count)
         if self._dtype == torch.float32:
             return stored
         bits = stored.to(I32, signed=False)
         return (_from_half(bits) if self._dtype == torch.float16 else bits << 16).view(F32)
 
     def prefetch(self, offset: Value, level: int) -> None:
-        (self._start + offset).prefetch(level)
+        (self.start + offset).prefetch(level)
 
     def store(self, offset: Value, values: Value, count: Value | None = None) -> None:
         if self._dtype != torch.float32:
             values = (_to_half if self._dtype == torch.float16 else _to_bfloat)(values.view(I32)).to(I16)
-        (self._start + offset).store(values, count)
+        (self.start + offset).store(values, count)

@@ -59,7 +59,7 @@ def generate_linear(variant: LinearVariant) -> Code:
     return code
 
 
-def _share(total: Value, unit: int, part: Value, parts: Value) -> tuple[Value, Value]:
+def share_of(total: Value, unit: int, part: Value, parts: Value) -> tuple[Value, Value]:
     """The bounds of one of `parts` near-equal shares of `total`, cut at multiples of `unit`."""
     units = (total + (unit - 1)) // unit
     return units * part // parts * unit, total.min(units * (part + 1) // parts * unit)
@@ -78,15 +78,16 @@ class _Task:
 
     def emit(self) -> None:
         code, arguments, row_parts = self.code, self.arguments, self.arguments["row_parts"]
-        first_token, end_token = _share(arguments["tokens"], 1, self.task // row_parts, arguments["token_parts"])
-        first_row, end_row = _share(self.weight.rows, self.block_rows, self.task % row_parts, row_parts)
+        first_token, end_token = share_of(arguments["tokens"], 1, self.task // row_parts, arguments["token_parts"])
+        first_row, end_row = share_of(self.weight.rows, self.block_rows, self.task % row_parts, row_parts)
         with code.loop(first_token, end_token, arguments["batch_tokens"]) as batch:
             count = arguments["batch_tokens"].min(end_token - batch)
             with code.loop(0, count, self.height) as offset:
                 tokens = (count - offset).min(self.height)
                 with code.loop(0, tokens) as token:
                     first = (batch + offset + token) * self.weight.columns
-                    stage_token(code, self.weight, self.x, first, self._inputs(offset, tokens), token, self.row)
+                    tile = self._inputs(offset, tokens)
+                    stage_token(code, self.x, first, self.weight.columns, tile, token, self.row, self.weight)
             with code.loop(first_row, end_row, self.block_rows) as block:
                 self._block(block, batch, count)
 

@@ -22,6 +22,11 @@ TILES_PER_FETCH = 4
 """With this many tiles or more, a block's tiles fetch the whole next block between them."""
 
 
+def chains_for(cells: int) -> int:
+    """Into how many sums each of a tile's results is split."""
+    return min(4, ceil_div(_INDEPENDENT_SUMS, cells))
+
+
 @dataclass
 class Lookahead:
     """This tile's share of fetching the next block of weights, which hides memory latency behind arithmetic."""
@@ -48,7 +53,7 @@ class TileProduct:
     def __post_init__(self) -> None:
         self._lanes, self._per_word = self.target.lanes, 32 // self.weight.coding.bits
         self._cells = list(itertools.product(range(self.tokens), range(len(self.rows))))
-        self._chains = min(4, ceil_div(_INDEPENDENT_SUMS, len(self._cells)))
+        self._chains = chains_for(len(self._cells))
         self._codes = [self.weight.codes(row) for row in self.rows]
 
     def emit(self) -> None:
@@ -131,11 +136,8 @@ class TileProduct:
             with self._lines(start, 1) as first:
                 words, column = self._words(first, 0), first * self._per_word
                 run = self.inputs.run(0, column & -RUN) + (column & (RUN - 1))
-                for step in range(self._per_word):
-                    shift = 8 * (step % 4) + 4 * (step // 4)
-                    weights = [
-                        self.weight.dequantized(word >> shift, *grid) for word, grid in zip(words, grids, strict=True)
-                    ]
+                for step, codes in enumerate(zip(*map(self.weight.singles, words), strict=True)):
+                    weights = [self.weight.dequantized(each, *grid) for each, grid in zip(codes, grids, strict=True)]
                     for token in range(self.tokens):
                         inputs = (run + (token * RUN + step)).load().splat(lanes)
                         for vector, values in enumerate(weights):

@@ -66,3 +66,9 @@ def host_target() -> Target:
     if name not in runnable:
         raise ValueError(f"FXCOMPRESS_CPU is {name!r}, but this machine runs only: {', '.join(runnable)}")
     return runnable[name]
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether this machine has instructions with which torch multiplies bfloat16 faster than float32."""
+    return any(map(llvm.get_host_cpu_features().get, ("avx512bf16", "amx-bf16", "bf16")))

@@ -105,10 +105,16 @@ class Value:
         order = ir.VectorType(I32, len(lanes))(list(lanes))
         return Value(self.code, self.code.builder.shuffle_vector(self.raw, other.raw, order))
 
-    def folded(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """All lanes combined, in every lane."""
+    def permuted(self, order: "Value") -> "Value":
+        """Pick lanes by a vector of numbers. LLVM makes one instruction of this where there is one."""
+        builder, order = self.code.builder, order & ((self.lanes or 1) - 1)
+        numbers = [builder.extract_element(order.raw, I32(lane)) for lane in range(self.lanes or 1)]
+        return self.code.vector([Value(self.code, builder.extract_element(self.raw, number)) for number in numbers])
+
+    def folded(self, combine: Callable[["Value", "Value"], "Value"], run: int | None = None) -> "Value":
+        """All lanes combined, in every lane; or with `run`, each run of that many."""
         lanes = range(self.lanes or 1)
-        for step in range(len(lanes).bit_length() - 1):
+        for step in range((run or len(lanes)).bit_length() - 1):
             self = combine(self, self.shuffled(self, [lane ^ (1 << step) for lane in lanes]))
         return self
 
@@ -215,6 +221,12 @@ class Code:
     def constant(self, number: float, element: ir.Type, lanes: int | None = None) -> Value:
         scalar = element(float(number) if element == F32 else number)
         return Value(self, ir.VectorType(element, lanes)([scalar] * lanes) if lanes else scalar)
+
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        raw = ir.Constant(ir.VectorType(scalars[0].element, len(scalars)), ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            raw = self.builder.insert_element(raw, scalar.raw, I32(lane))
+        return Value(self, raw)
 
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, ir.VectorType(I32, lanes)(list(range(lanes))))

@@ -1,6 +1,6 @@
 """Address a packed weight from generated code."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
 import torch
@@ -61,6 +61,10 @@ class PackedWeight:
     def quads(self, words: Value) -> list[Value]:
         """Words as vectors of four consecutive codes per lane, a byte each."""
         return [words] if self.coding.bits == 8 else [words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F]
+
+    def singles(self, words: Value) -> Iterator[Value]:
+        """Words with each of their codes in turn in the low bits."""
+        return (words >> (8 * (step % 4) + 4 * (step // 4)) for step in range(32 // self.coding.bits))
 
     def dequantized(self, codes: Value, scale: Value, zero: Value) -> Value:
         """The float32 values of the codes in the low bits of 32-bit lanes."""

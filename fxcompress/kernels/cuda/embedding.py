@@ -9,9 +9,8 @@ from fxcompress.formats.fragments import CHUNK, FragmentLayout, layout_of
 from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import WeightFormat, ceil_div
 from fxcompress.kernels.checks import check_embedding, check_same_device
-from fxcompress.kernels.cuda import pairs
 from fxcompress.kernels.cuda.results import narrow
-from fxcompress.kernels.cuda.weights import exact_pairs, load_floats, scale_of
+from fxcompress.kernels.cuda.weights import float_tile, load_floats
 
 _HEIGHT, _WIDTH = 16, 256
 
@@ -36,11 +35,7 @@ def _rows_kernel(
         rows = tl.load(indices + positions, mask=positions < count, other=0).to(tl.int64)
         tl.device_assert((rows >= 0) & (rows < layout.rows), "an index is out of range for an embedding")
     rows = tl.minimum(tl.maximum(rows, 0), layout.rows - 1)
-    codes, grid = exact_pairs(weight, layout, rows, start, width, tl.float16)
-    scales = scale_of(grid)
-    if with_factors:
-        scales *= load_floats(weight, layout.factors, rows)[:, None, None]
-    values = (pairs.as_floats(codes, tl.float16).to(tl.float32) * scales[:, :, :, None]).reshape(height, width)
+    values = float_tile(weight, layout, rows, start, width, with_factors)
     columns = start + tl.arange(0, width)[None, :]
     if with_factors and layout.balanced:
         values *= load_floats(weight, layout.gain, columns, columns < layout.columns)

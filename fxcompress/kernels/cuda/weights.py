@@ -127,3 +127,20 @@ def half_tile(
         # The zero in the word's lowest bits is far too small to change how the scale rounds.
         values = pairs.multiply(values, pairs.twice(grid.to(tl.float32, bitcast=True), dtype), dtype)
     return pairs.as_floats(values, dtype).reshape(rows.shape[0], width)
+
+
+@triton.jit
+def float_tile(
+    weight: tl.tensor,
+    layout: tl.constexpr,
+    rows: tl.tensor,
+    start: tl.tensor,
+    width: tl.constexpr,
+    with_factors: tl.constexpr,
+) -> tl.tensor:
+    """The weights [rows, width] in float32."""
+    codes, grid = exact_pairs(weight, layout, rows, start, width, tl.float16)
+    scales = scale_of(grid)
+    if with_factors:
+        scales *= load_floats(weight, layout.factors, rows)[:, None, None]
+    return (pairs.as_floats(codes, tl.float16).to(tl.float32) * scales[:, :, :, None]).reshape(rows.shape[0], width)

@@ -1,6 +1,8 @@
 """Leave out whole repeated blocks."""
 
 import functools
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -26,20 +28,15 @@ class _Change:
     """How far a block turns its input: one less the cosine, on average over tokens or images."""
 
     def __init__(self) -> None:
-        self._total, self._count = 0.0, 0
+        self.total, self.count = 0.0, 0
 
     def enter(self, rows: Tensor) -> None:
         self._before = rows.to(torch.float32, copy=True)
 
     def leave(self, rows: Tensor) -> None:
-        self._total += float((1 - F.cosine_similarity(self._before, rows.float())).sum())
-        self._count += len(rows)
+        self.total += float((1 - F.cosine_similarity(self._before, rows.float())).sum())
+        self.count += len(rows)
         del self._before
-
-    @property
-    def mean(self) -> float:
-        """A block that no data reached cannot be judged, and stays."""
-        return self._total / self._count if self._count else torch.inf
 
 
 def _obstacle(calls: Sequence[Run]) -> str | None:
@@ -83,22 +80,14 @@ class Dropper:
         changes = _measure({block: calls[block] for block in free if steps[block].keep}, data)  # type: ignore[union-attr]
         dropped: set[str] = set()
         for step in self._steps:
-            mine = [[block for block in stack if steps[block] is step] for stack in found.values()]
+            mine = {name: [block for block in stack if steps[block] is step] for name, stack in found.items()}
             if step.layers is not None:
                 dropped.update(
-                    *(
-                        _by_index(step.layers, stack, blocks)
-                        for stack, blocks in zip(found.values(), mine, strict=True)
-                        if blocks
-                    )
+                    *(_by_index(step.layers, found[name], blocks) for name, blocks in mine.items() if blocks)
                 )
             elif step.keep:
-                for blocks in [[block for each in mine for block in each]] if step.budget == "global" else mine:
-                    idlest = sorted(
-                        (block for block in blocks if changes.get(block, torch.inf) < torch.inf),
-                        key=changes.__getitem__,
-                    )
-                    dropped.update(idlest[: len(blocks) - share_of(len(blocks), step.keep)])
+                pools = [[*itertools.chain(*mine.values())]] if step.budget == "global" else mine.values()
+                dropped.update(*(_by_change(step.keep, pool, changes) for pool in pools))
         for name, stack in found.items():
             if any(map(steps.get, stack)):
                 self._dropped[name] = [block for block in stack if block in dropped]
@@ -119,11 +108,8 @@ class Dropper:
         for name, dropped in self._dropped.items():
             calls = runs(editor.graph, self._stacks[name])
             # From the last, so that each block's input is still in the graph when its turn comes.
-            for block, run in sorted(
-                ((block, run) for block in dropped for run in calls[block]),
-                key=lambda each: each[1].nodes[0],
-                reverse=True,
-            ):
+            blocks = {run.nodes[0]: (block, run) for block in dropped for run in calls[block]}
+            for block, run in map(blocks.__getitem__, sorted(blocks, reverse=True)):
                 if run.obstacle:
                     raise CaptureError(f"This call cannot do without {block}, which the plan drops: {run.obstacle}.")
                 leave_out(editor, run)
@@ -137,6 +123,11 @@ class Dropper:
             tensor = self._ledger.constants.tensors[key]
             self._ledger.restorers[key] = functools.partial(torch.zeros, tensor.shape, dtype=tensor.dtype)
             self.lost.add(key)
+
+
+def _by_change(keep: float, blocks: Sequence[str], changes: Mapping[str, float]) -> list[str]:
+    idlest = sorted((block for block in blocks if block in changes), key=changes.__getitem__)
+    return idlest[: len(blocks) - share_of(len(blocks), keep)]
 
 
 def _by_index(layers: Sequence[int], stack: Mapping[str, list[Run]], selected: Sequence[str]) -> list[str]:
@@ -165,4 +156,7 @@ def _measure(calls: Mapping[str, list[Run]], data: Calibration) -> dict[str, flo
                 assert node is not None
                 observers[node].append(functools.partial(show, watch, node))
     data.observe(observers, "Measuring blocks")
-    return {block: change.mean for block, change in changes.items()}
+    for block in (block for block, change in changes.items() if not math.isfinite(change.total)):
+        raise PlanError(f"The calibration data gives NaN or infinity in {block!r}.")
+    # A block that no data reached cannot be judged, and stays.
+    return {block: change.total / change.count for block, change in changes.items() if change.count}

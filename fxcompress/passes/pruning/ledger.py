@@ -1,7 +1,8 @@
 """What the stages of pruning share: the model's tensors, and the record of what they did."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.fx import Node
@@ -22,6 +23,19 @@ class Ledger:
         self.restorers: dict[str, Callable[[], Tensor]] = {}
         """How to bring back each tensor that another has replaced, with zeros for what was pruned."""
         self.entries: list[Pruned] = []
+        self.notes: dict[str, dict[str, Any]] = {}
+        """For each weight that took another's place, what the report says of it: fields of a `Layer`."""
+        self.stay_compressed: set[str] = set()
+
+    def note(self, key: str, replaced: str, part: Sequence[int], pruning: str, **fields: Any) -> None:
+        """`part` is the shape of what it replaced."""
+        old, earlier = self.constants.tensors[replaced], self.notes.get(replaced, {})
+        size = earlier.get("original_bytes", old.nbytes) * math.prod(part) // old.numel()
+        self.notes[key] = {
+            "original_bytes": size,
+            "pruning": "; ".join(filter(None, [earlier.get("pruning"), pruning])),
+            **fields,
+        }
 
     def shift_bias(self, editor: Editor, layer: Node, shift: Tensor) -> None:
         """Add to a layer's constant bias, or give it one."""

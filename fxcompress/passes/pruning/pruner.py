@@ -1,14 +1,17 @@
 """The stages of pruning, in order. Each is decided on graphs that the ones before have already cut."""
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Protocol
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
+from fxcompress.formats.pruned import SparseFormat
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.calls import Call
 from fxcompress.graph.capture import Captured
 from fxcompress.graph.source import Source
 from fxcompress.passes.pruning.depth import Dropper
 from fxcompress.passes.pruning.ledger import Ledger
+from fxcompress.passes.pruning.sparse import Thinner
 from fxcompress.passes.pruning.structured import Cutter
 from fxcompress.plan import Plan
 from fxcompress.report import Layer, Pruned
@@ -29,8 +32,11 @@ class Pruner:
         self._ledger = Ledger(self._constants)
         depth = [step for step in plan.steps if isinstance(step, KeepLayers)]
         structured = [step for step in plan.steps if isinstance(step, Prune) and not step.is_sparse]
+        sparse = [step for step in plan.steps if isinstance(step, Prune) and step.is_sparse]
+        self.stay_compressed = self._ledger.stay_compressed
         self._dropper, self._cutter = Dropper(depth, self._ledger, source.model), Cutter(structured, self._ledger)
         stages: list[tuple[Stage, object]] = [(self._dropper, depth), (self._cutter, structured)]
+        stages.append((Thinner(sparse, self._ledger), sparse))
         self._stages = [stage for stage, steps in stages if steps]
         self._decided = 0
 
@@ -72,10 +78,30 @@ class Pruner:
                 yield layer.model_copy(update={"bytes": 0, "reason": None, "pruning": "dropped with its block"})
             elif key in self._ledger.restorers and self._constants.is_released(key):
                 continue
-            elif key in origins:
-                original, share = tensors[origins[key]], layer.original_bytes / tensors[key].nbytes
-                pruning = f"cut from {'x'.join(map(str, original.shape))}"
-                update = {"original_bytes": round(original.nbytes * share), "pruning": pruning}
-                yield layer.model_copy(update=update)
+            elif note := self._ledger.notes.get(key):
+                yield _annotated(layer, note, layer.original_bytes / tensors[key].nbytes)
             else:
                 yield layer
+
+
+def _annotated(layer: Layer, note: Mapping[str, Any], share: float) -> Layer:
+    """`share` is the part of the noted tensor that this layer is."""
+    errors = [error for error in (layer.error, note.get("error")) if error is not None]
+    fields = {
+        **note,
+        "original_bytes": round(note["original_bytes"] * min(1, share)),
+        "error": math.hypot(*errors) if errors else None,
+    }
+    if "sparsity" not in note:
+        return layer.model_copy(update=fields)
+    sparse = SparseFormat.parse(note["sparsity"])
+    fields |= {"shape": (sparse.rows, sparse.columns), "original_bytes": note["original_bytes"]}
+    if layer.format and "pruned_linear" not in layer.ops:
+        fields |= {
+            "sparsity": None,
+            "dtype": None,
+            "pruning": f"{note['pruning']}, stored dense since that kernel is faster",
+        }
+    else:
+        fields |= {"ops": ("pruned_linear",), "bytes": layer.bytes + sparse.index_bytes}
+    return layer.model_copy(update=fields)

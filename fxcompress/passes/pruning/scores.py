@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxcompress.algorithms.removal import Ranking, Reader, output_power, ranked_by_error, ranked_by_score, unit_sums
+from fxcompress.algorithms.removal import Ranking, Reader, ranked_by_error, ranked_by_score, unit_sums
 from fxcompress.graph.axes.factors import Axis, Factors
 from fxcompress.graph.axes.groups import Group
 from fxcompress.passes.pruning.sites import Site
@@ -23,12 +23,10 @@ class Scorer:
     def _units(self, axis: Axis) -> Tensor:
         return self._group.units_along(self._factors, (axis,), 0)
 
-    def _matrices(self, site: Site) -> Iterator[tuple[int, Tensor, Tensor]]:
+    def _matrices(self, site: Site, matrices: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each group of a reading layer that has some of the units, with the unit of each column."""
         columns = self._units(self.readers[site]).repeat_interleave(site.geometry.columns_per_channel)
-        for number, pair in enumerate(
-            zip(site.matrices(self._device), columns.view(site.geometry.groups, -1), strict=True)
-        ):
+        for number, pair in enumerate(zip(matrices, columns.view(site.geometry.groups, -1), strict=True)):
             if (pair[1] >= 0).any():
                 yield number, *pair
 
@@ -43,7 +41,10 @@ class Scorer:
         count, layers = self._group.units, []
         for site in self.readers:
             layers.append(
-                sum(unit_sums(matrix.square().sum(0), units, count) for _, matrix, units in self._matrices(site))
+                sum(
+                    unit_sums(matrix.square().sum(0), units, count)
+                    for _, matrix, units in self._matrices(site, site.matrices(self._device))
+                )
             )
         for site, axis in self._makers.items():
             rows = site.matrices(self._device).square().sum(2).reshape(axis.size, -1).sum(1)
@@ -53,17 +54,13 @@ class Scorer:
         return ranked_by_score(relative * self.weights_per_unit, self._group.families)
 
     def by_error(self, steps: int, refits: bool) -> Ranking:
-        """Each layer's error counts against the power of its outputs."""
         count, readers, fixed = self._group.units, [], torch.zeros(self._group.units)
         for site in self.readers:
             if site.moments is None:
                 continue
             is_refitted = refits and not site.obstacle
-            parts = list(self._matrices(site))
-            power = sum(output_power(matrix, site.moments.second(number, True)) for number, matrix, _ in parts)
-            for number, matrix, units in parts:
+            for number, matrix, units in self._matrices(site, site.weighed(site.matrices(self._device))):
                 hessian = site.moments.hessian(number, centred=is_refitted and site.takes_shift)
-                matrix = matrix / max(power, 1e-30) ** 0.5
                 if is_refitted:
                     readers.append(Reader(matrix, hessian, units, count))
                 else:

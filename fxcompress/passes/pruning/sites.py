@@ -32,6 +32,8 @@ class Site:
     """Why its values must not change."""
     moments: Moments | None = None
     """None if it was not measured, or no data reached it."""
+    sensitivity: Tensor | None = None
+    """What a squared error in each output costs the model's result."""
 
     @property
     def names(self) -> list[str]:
@@ -50,6 +52,15 @@ class Site:
 
     def matrices(self, device: torch.device) -> Tensor:
         return self.geometry.matrices(self.view.of(self.constants.value(self.view.key, device).detach())).float()
+
+    def weighed(self, matrices: Tensor) -> Tensor:
+        """Scaled so that a squared error in their outputs can be compared with one in any other layer's."""
+        assert self.moments is not None
+        if self.sensitivity is not None:
+            rows = self.sensitivity.sqrt().to(matrices.device).view(len(matrices), -1, 1)
+            return matrices * rows.repeat_interleave(matrices.shape[1] // rows.shape[1], dim=1)
+        power = sum(output_power(matrix, self.moments.second(group, True)) for group, matrix in enumerate(matrices))
+        return matrices / max(power, 1e-30) ** 0.5
 
     def shift(self, old: Tensor, new: Tensor) -> Tensor:
         """What keeps the mean of the outputs when the matrices change."""
@@ -140,3 +151,17 @@ def measure(sites: Iterable[Site], data: Calibration) -> None:
             site.moments = None
         if site.moments and not site.moments.is_finite:
             raise PlanError(f"The calibration data gives NaN or infinity in the input of {site.name!r}.")
+
+
+def weigh(sites: Iterable[Site], data: Calibration) -> None:
+    """Give the sites their sensitivities. A budget for the whole model needs them."""
+    layers = {layer: site for site in sites for layer in site.calls}
+    try:
+        sums = data.sensitivities({layer: -1 - len(site.geometry.kernel) for layer, site in layers.items()})
+    except RuntimeError as error:
+        raise PlanError(f"A global budget weighs the layers by their gradients, which failed: {error}") from error
+    for site in set(layers.values()) if sums else ():
+        outputs = fake(site.calls[0]).shape[-1 - len(site.geometry.kernel)]
+        site.sensitivity = sum((sums[layer] for layer in site.calls if layer in sums), torch.zeros(int(outputs)))
+        if not site.sensitivity.isfinite().all():
+            raise PlanError(f"A global budget weighs the layers by their gradients, and {site.name!r} has NaN in its.")

@@ -28,7 +28,7 @@ from fxcompress.graph.nodes import arguments, operands
 from fxcompress.graph.structure import rebuild
 from fxcompress.passes.pruning.ledger import Ledger
 from fxcompress.passes.pruning.scores import Scorer
-from fxcompress.passes.pruning.sites import Site, find_sites, measure
+from fxcompress.passes.pruning.sites import Site, find_sites, measure, weigh
 from fxcompress.passes.pruning.units import assign, layer_names
 from fxcompress.report import Pruned
 from fxcompress.steps import Prune
@@ -58,8 +58,9 @@ class Cutter:
         steps = assign(groups.candidates(), self._steps, self._constants)
         scorers = {group: Scorer(group, flow.factors, sites, data.device) for group in steps if not group.pin}
         scorers = {group: scorer for group, scorer in scorers.items() if scorer.readers}
-        uses_data = [scorer for group, scorer in scorers.items() if data.has_batches and steps[group].uses_data]
-        measure({site: None for scorer in uses_data for site in scorer.readers}, data)
+        reads = [(site, steps[group]) for group, scorer in scorers.items() for site in scorer.readers]
+        weigh([site for site, step in reads if step.weighs_layers], data)
+        measure(dict.fromkeys(site for site, step in reads if step.uses_data), data)
         rankings = {group: _ranking(group, steps[group], scorers[group]) for group in data.track(scorers, "Ranking")}
         for step in self._steps:
             mine = [group for group in scorers if steps[group] is step]
@@ -103,15 +104,18 @@ class Cutter:
     def _cut_constant(self, key: str, whole: Tensor, flow: Flow, cuts: Cuts) -> None:
         masks = cuts.masks(flow.constants[key])
         self._keys[key] = new = self._constants.derive(key, cut(whole, masks), "cut")
+        self._ledger.note(new, key, whole.shape, f"cut from {'x'.join(map(str, whole.shape))}")
         self._ledger.restorers[key] = functools.partial(_restore, self._ledger, new, masks, whole.shape)
 
     def _record(
         self, group: Group, step: Prune, groups: Groups, scorer: Scorer | None, errors: Mapping[Site, float]
     ) -> None:
-        names = layer_names([*group.producers, *group.consumers], self._constants)
-        names = [name.removesuffix(".weight") for name in names]
+        names, readers = (
+            tuple(name.removesuffix(".weight") for name in layer_names(layers, self._constants))
+            for layers in (group.producers, group.consumers)
+        )
         kept = next((each.kept for each in self._cuts if each.group is group), None)
-        entry = functools.partial(Pruned, names=tuple(names), unit=step.unit, count=group.units)
+        entry = functools.partial(Pruned, names=names, readers=readers, unit=step.unit, count=group.units)
         if kept is None or scorer is None:
             why = "the budget keeps all" if scorer else "no layer with a constant weight reads them"
             reason = groups.reason(group.leaf, group.producers[0].node) if group.pin else why

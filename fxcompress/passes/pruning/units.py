@@ -35,7 +35,7 @@ def layer_names(layers: Iterable[Weighted], constants: Constants) -> list[str]:
 
 
 def assign(groups: Sequence[Group], steps: Sequence[Prune], constants: Constants) -> Mapping[Group, Prune]:
-    """`include` names the layer whose rows go, or any layer of an attention. `exclude` protects a layer's both sides."""
+    """`include` names the layer whose rows go, or any layer of an attention. `exclude` keeps a layer whole."""
     units = {group: unit_of(group) for group in groups}
     touched = {group: layer_names([*group.producers, *group.consumers], constants) for group in groups}
     makers = {

@@ -1,0 +1,67 @@
+"""Quantize the values of a pruned weight, unless a dense kernel would serve it better."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+from torch.fx import Node
+
+from fxcompress.algorithms.precision import Choice, quantize_kept
+from fxcompress.errors import PlanError
+from fxcompress.formats.packing import packed_bytes
+from fxcompress.formats.pruned import SparseFormat, compress, expand, from_panels
+from fxcompress.formats.quantized import ActivationFormat
+from fxcompress.graph.constants import Constants, View, as_constant
+from fxcompress.graph.nodes import arguments
+from fxcompress.kernels.pruned_call import activation_formats
+from fxcompress.kernels.pruned_costs import beats_dense_integers
+from fxcompress.steps import Quantize
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Where the values of a pruned linear op are."""
+
+    format: SparseFormat
+    indices: View
+    constants: Constants
+
+    @classmethod
+    def of(cls, node: Node, constants: Constants) -> Self:
+        indices = as_constant(arguments(node)["indices"], constants)
+        assert indices is not None
+        return cls(SparseFormat.parse(arguments(node)["sparsity"]), indices.view, constants)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return expand(values, self.indices.of(self.constants.value(self.indices.key, values.device)), self.format)
+
+    def dense(self, panels: Tensor) -> Tensor:
+        return self._spread(from_panels(panels, self.format.rows))
+
+    def compressed(self, dense: Tensor) -> tuple[Tensor, Tensor]:
+        """Values and indices that stand for a weight that was stored with its zeros."""
+        return compress(dense.cpu(), dense.cpu() != 0, self.format)
+
+    def quantize(self, panels: Tensor, step: Quantize, inputs: Tensor | None, name: str, must: bool) -> Choice | None:
+        """None if the weight is better off dense. With `must`, it is not."""
+        sparse, device = self.format, panels.device
+        format, dense = (step.format_for(sparse.rows, width) for width in (sparse.slots, sparse.columns))
+        ladder = activation_formats(sparse, format)
+        if step.activations != "auto":
+            ladder = [each for each in ladder if each == ActivationFormat.parse(step.activations)]
+        elif panels.is_cuda:
+            ladder = ladder[-1:]
+        if must and not ladder:
+            raise PlanError(
+                f"{name!r} is to be stored compressed, and that has no kernel for '{step.activations}' activations."
+            )
+
+        def pays(activations: ActivationFormat) -> bool:
+            is_smaller = packed_bytes(format, device) + sparse.index_bytes < packed_bytes(dense, device)
+            dense_takes_floats = step.activations == "float" or (dense.fp8 and not panels.is_cuda)
+            return must or (is_smaller and (dense_takes_floats or beats_dense_integers(sparse, activations.quantized)))
+
+        if not any(map(pays, ladder)):
+            return None
+        choice = quantize_kept(from_panels(panels, sparse.rows), format, self._spread, ladder, step.tolerance, inputs)
+        return choice if pays(choice.activations) else None
