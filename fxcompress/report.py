@@ -76,7 +76,7 @@ class Layer(BaseModel):
 
 
 class Pruned(BaseModel):
-    """Units that stay or go together. There is a `reason` if any had to stay."""
+    """Units that stay or go together. `reason` says why any had to stay, or what else to know."""
 
     model_config = ConfigDict(frozen=True)
 

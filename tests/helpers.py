@@ -1,5 +1,7 @@
 """Small models and measures that the tests share."""
 
+import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -112,3 +114,19 @@ class WithLayout(torch.overrides.TorchFunctionMode):
             x = x.masked_fill(~self.live(*x.shape[1:3]), -torch.inf)
             return (x.softmax(-1).nan_to_num() * (x.amax(-1, keepdim=True) > -9e3)).view(args[0].shape)
         return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def masked(model, report):
+    """The unedited model, with the pruned units zeroed at the input of each layer that reads them."""
+
+    def hide(group, layer, arguments):
+        x, axis = arguments[0], -1 - len(getattr(layer, "kernel_size", ()))
+        units = x.unflatten(axis, (group.count, -1)).index_fill(axis - 1, torch.tensor(group.removed), 0)
+        return units.reshape(x.shape)
+
+    with contextlib.ExitStack() as hooks:
+        for group in (group for group in report.pruned if group.removed):
+            for name in group.readers:
+                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(functools.partial(hide, group)))
+        yield model

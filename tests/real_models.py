@@ -14,6 +14,7 @@ VIT = "google/vit-base-patch16-224"
 T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RESNET = "microsoft/resnet-50"
 
 
 def load_model(name, dtype=torch.float32):

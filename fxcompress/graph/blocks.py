@@ -44,7 +44,7 @@ def runs(graph: Graph, blocks: list[str]) -> dict[str, list[Run]]:
     """The blocks are those of one stack."""
     names, depth = set(blocks), blocks[0].count(".") + 1
     found = defaultdict(list)
-    calls = filter(_computes, graph.nodes)
+    calls = [*filter(_computes, graph.nodes)]  # fx's own iterator starts again after its end
     for name, nodes in itertools.groupby(calls, lambda node: ".".join(module_of(node).split(".")[:depth])):
         if name in names:
             found[name].append(_run(list(nodes)))

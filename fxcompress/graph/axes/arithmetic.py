@@ -147,6 +147,7 @@ def _per_channel(flow: Flow, node: Node) -> Shape:
     if op_of(node) != aten.prelu and settings.get("training", settings.get("use_input_stats", True)):
         flow.pin(node, f"{op_name(node.target)} works along it", [axes[0], axes[2:]])
     if op_of(node) == aten.group_norm:
+        flow.mark(Mark.GROUP_NORMALIZED, [axes[1]])
         flow.pin(node, "it counts the groups of a norm", [flow.factors.split(axes[1], settings["num_groups"])[0]])
     return axes
 

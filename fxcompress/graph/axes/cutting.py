@@ -83,8 +83,12 @@ def cut_graph(module: GraphModule, flow: Flow, cuts: Cuts, keys: Mapping[str, st
         for user in [user for user in node.users if op_of(user) == aten.sym_size]:
             _restore_size(editor, user, flow.shapes[node][operands(user)[1]], cuts)
     for node, name, dimension, axis in flow.selections:
-        if node.graph is graph and cuts.changes(axis):
-            _select(editor, node, name, dimension, cuts.mask((axis,), 0))
+        if cuts.changes(axis):
+            set_argument(node, name, _selected(editor, node, arguments(node)[name], dimension, cuts.mask((axis,), 0)))
+    for node, axis in flow.sequences.items():
+        if cuts.changes(axis):
+            part = _selected(editor, node.next, node, 0, cuts.mask((axis,), 0))
+            node.replace_all_uses_with(part, lambda user, part=part: user is not part)  # type: ignore[misc]
     for node in graph.nodes:
         literals = flow.literals.get(node, {})
         if node in flow.respellings and (cuts.changes(flow.first(node)) or cuts.changes(literals.values())):
@@ -127,10 +131,8 @@ def _resized(editor: Editor, node: Node, given: Any, axes: Any, cuts: Cuts) -> A
     return _scaled(editor, node, given, cuts.size(axes), axes.size) if axes.is_dynamic else cuts.size(axes)
 
 
-def _select(editor: Editor, node: Node, name: str, dimension: int, kept: Tensor) -> None:
-    whole, indices = arguments(node)[name], kept.nonzero()[:, 0]
+def _selected(editor: Editor, before: Node, whole: Node, dimension: int, kept: Tensor) -> Node:
+    indices = kept.nonzero()[:, 0]
     if fake(whole).stride(dimension) == 0:  # all are the same, and need no copy
-        part = call(aten.slice, whole, dimension, 0, len(indices))
-    else:
-        part = call(aten.index_select, whole, dimension, indices)
-    set_argument(node, name, editor.build(node, part, "heads"))
+        return editor.build(before, call(aten.slice, whole, dimension, 0, len(indices)))
+    return editor.build(before, call(aten.index_select, whole, dimension, indices), "kept")

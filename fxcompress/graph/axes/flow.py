@@ -20,6 +20,7 @@ class Mark(enum.Enum):
     HEAD = enum.auto()
     HEAD_SIZE = enum.auto()
     NORMALIZED = enum.auto()
+    GROUP_NORMALIZED = enum.auto()
     RESIDUAL = enum.auto()
 
 
@@ -64,6 +65,8 @@ class Flow:
         """What to do first to a call whose arguments cannot spell its new sizes."""
         self.selections: list[tuple[Node, str, int, Axis]] = []
         """A call, its argument and a dimension of that, which stays whole and is indexed by what an axis keeps."""
+        self.sequences: dict[Node, Axis] = {}
+        """Calls whose result stays whole in the same way."""
 
     def continued(self) -> "Flow":
         """A flow for more graphs of the same model, which leaves this one as it is."""

@@ -108,6 +108,13 @@ def _filled(flow: Flow, node: Node) -> Shape:
     return axes
 
 
+@follows("arange")
+def _count(flow: Flow, node: Node) -> Shape:
+    """Such as the numbers of the heads, from which ALiBi makes their slopes."""
+    axis = flow.sequences[node] = flow.fresh(node, fake(node).shape[0])
+    return (axis,)
+
+
 @follows("repeat")
 def _repeat(flow: Flow, node: Node) -> Shape:
     counts, axes = operands(node)[1], flow.first(node)

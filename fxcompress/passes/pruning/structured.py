@@ -16,7 +16,7 @@ from fxcompress.errors import CaptureError
 from fxcompress.graph.axes.analysis import analyse
 from fxcompress.graph.axes.cutting import Cut, Cuts, cut, cut_graph, uncut
 from fxcompress.graph.axes.factors import Axis
-from fxcompress.graph.axes.flow import Flow
+from fxcompress.graph.axes.flow import Flow, Mark
 from fxcompress.graph.axes.groups import Group, Groups
 from fxcompress.graph.caches import cache_inputs, cache_outputs
 from fxcompress.graph.calibration import Calibration
@@ -126,7 +126,8 @@ class Cutter:
         method = "second_order" if measured and step.method != "magnitude" else "magnitude"
         method += " and refit" * (step.refit and any(site in errors and not site.obstacle for site in scorer.readers))
         removed = tuple((~kept).nonzero()[:, 0].tolist())
-        self._ledger.entries.append(entry(removed=removed, method=method, error=max(measured, default=None)))
+        caveat = "a norm across them now sees only the rest, which the error leaves out" if group.marks & {Mark.NORMALIZED, Mark.GROUP_NORMALIZED} else None
+        self._ledger.entries.append(entry(removed=removed, method=method, error=max(measured, default=None), reason=caveat))
 
     def widened(self, call: Call) -> Call:
         """The call as the uncut model takes it: a cache that a cut graph made gets its heads back."""
