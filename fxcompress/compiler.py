@@ -55,7 +55,7 @@ class Compiler:
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
         self._pruner = Pruner(plan, self.source)
         self._quantizer = Quantizer(
-            [step for step in plan.steps if isinstance(step, Quantize)], self._constants, self._pruner.stay_compressed
+            [step for step in plan.steps if isinstance(step, Quantize)], self._constants, self._pruner.thinnings
         )
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
         self._positions = plan.positions

@@ -36,7 +36,7 @@ class Layer(BaseModel):
     format: str | None = None
     activations: str | None = None
     error: float | None = None
-    """The relative error of the layer's output on sample inputs; for an embedding, of its rows."""
+    """The relative error of the layer's output on sample inputs; for an embedding or without inputs, of its rows."""
     reason: str | None = None
     pruning: str | None = None
     """What pruning did to it."""

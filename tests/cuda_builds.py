@@ -19,9 +19,11 @@ from simulated_gpu import properties
 from triton.backends.compiler import GPUTarget
 
 from fxcompress.formats.fragments import layout_of
+from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.kernels.cuda import attention, embedding, routes, tilings
+from fxcompress.kernels.cuda import attention, embedding, pruned, routes, tilings
 from fxcompress.kernels.cuda.attention_work import default_tiling
+from fxcompress.kernels.pruned_call import Formats
 
 CASES = [
     ("8192x8192 int4/128", "float", torch.bfloat16),
@@ -33,6 +35,12 @@ CASES = [
     ("50257x3080 int8 asymmetric balanced", "int8", torch.float32),
     ("8192x8192 int8/48 asymmetric", "float", torch.bfloat16),
     ("8192x8192 fp8/64", "float", torch.bfloat16),
+]
+PRUNED_CASES = [
+    ("8192x8192 816:8192 tiles", None, torch.bfloat16),
+    ("1030x2090 512:2090 tiles", "int4/32 asymmetric", torch.float32),
+    ("8192x8192 832:8192", "int8", torch.float16),
+    ("8192x8192 2:4", None, torch.float16),
 ]
 _BF16 = {"dtype": torch.bfloat16, "sizes": (64, 64)}
 _CAUSAL = {"reach": (0, None, 0), "padding": "bool", "heads": (4, 2)}
@@ -91,6 +99,19 @@ def attention_launches(gpu):
                 attention.run_backward(call, default_tiling(call, gpu, is_backward=True), out, out, statistics)
 
 
+def pruned_launches(gpu):
+    for sparsity, scheme, dtype in PRUNED_CASES:
+        sparse = SparseFormat.parse(sparsity)
+        formats = Formats.parse(sparsity, f"{sparse.rows}x{sparse.slots} {scheme}" if scheme else "float", "float")
+        shape, kind = (layout_of(formats.values).shape, torch.int32) if scheme else (sparse.float_shape, dtype)
+        weight, indices = torch.empty(shape, dtype=kind), torch.empty(sparse.index_shape, dtype=torch.int32)
+        yield {"case": f"{sparsity}, {scheme}", "type": str(dtype)}
+        pruned.expanded(formats, weight, indices, dtype)
+        for tokens in (1, 64):
+            x, out = torch.empty(tokens, sparse.columns, dtype=dtype), torch.empty(tokens, sparse.rows, dtype=dtype)
+            pruned.run_product(formats, x, weight, indices, out[0], out)
+
+
 def builds(family, capability):
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
@@ -105,7 +126,9 @@ def builds(family, capability):
             built[kernel.hash] = describe(kernel) | labels
 
     with mock.patch.object(triton.JITFunction, "run", build_only), torch.device("meta"):
-        for each in {"linear": linear_launches, "attention": attention_launches}[family](gpu):
+        for each in {"linear": linear_launches, "attention": attention_launches, "pruned": pruned_launches}[family](
+            gpu
+        ):
             labels.update(each)
     return list(built.values())
 

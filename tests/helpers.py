@@ -15,6 +15,7 @@ from fxcompress.algorithms.rounding import round_to_nearest
 from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import FP8, QuantizedWeight, WeightFormat
 from fxcompress.graph.nodes import op_name
+from fxcompress.graph.structure import Flattened
 
 NO_PLAN = fxcompress.Plan()
 WEIGHT_ONLY = fxcompress.Quantize(activations="float")
@@ -130,3 +131,15 @@ def masked(model, report):
             for name in group.readers:
                 hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(functools.partial(hide, group)))
         yield model
+
+
+def assert_saves_loads_and_exports(small, inputs, folder):
+    fxcompress.save(small, folder)
+    loaded = fxcompress.load(folder)
+    found, expected = Flattened(loaded(**inputs)), Flattened(small(**inputs))
+    assert found.structure == expected.structure
+    assert all(map(torch.equal, found.leaves, expected.leaves))
+    saved_bytes = sum(path.stat().st_size for path in folder.iterdir())
+    comparison = fxcompress.export_onnx(loaded, folder / "model.onnx", example_inputs=inputs)
+    assert max(saved_bytes, comparison.bytes) < 1.06 * small.report.bytes
+    return saved_bytes

@@ -12,7 +12,10 @@ from fxcompress.kernels.cpu.embedding import generate_embedding
 from fxcompress.kernels.cpu.jit import assembly
 from fxcompress.kernels.cpu.linear import linear_variant
 from fxcompress.kernels.cpu.linear_kernel import generate_linear
+from fxcompress.kernels.cpu.pruned import pruned_variant
+from fxcompress.kernels.cpu.pruned_kernel import generate_pruned
 from fxcompress.kernels.cpu.targets import TARGETS, host_target
+from fxcompress.kernels.pruned_call import Formats
 
 CASES = [
     ("avx512-vnni", "x86_64", r"vpdpbusd\s.*zmm", r"vfmadd\w+ps\s.*zmm", r"vpmaddubsw"),
@@ -50,6 +53,22 @@ def test_attention_kernels_are_vector_code_and_call_no_runtime(name, architectur
         listing = assembly(generator(variant).code, TARGETS[name], f"{architecture}-linux-gnu")
         assert len(re.findall(real, listing)) > 16
         assert not re.search(f"{absent}|{CALL}", listing)
+
+
+@pytest.mark.parametrize(("name", "architecture", "integer", "real", "absent"), CASES)
+@pytest.mark.parametrize(
+    ("texts", "tokens"),
+    [
+        (("64x768 80:768 tiles", "64x80 int4/32", "int8"), 99),
+        (("64x768 80:768", "float", "float"), 99),
+        (("64x768 2:4", "64x384 int8", "float"), 1),
+    ],
+)
+def test_pruned_kernels_are_vector_code_and_call_no_runtime(name, architecture, integer, real, absent, texts, tokens):
+    variant = pruned_variant(TARGETS[name], Formats.parse(*texts), torch.float16, tokens)
+    listing = assembly(generate_pruned(variant), TARGETS[name], f"{architecture}-linux-gnu")
+    assert len(re.findall(integer if texts[2] == "int8" else real, listing)) >= 8
+    assert not re.search(f"{absent}|{CALL}", listing)
 
 
 def test_an_unknown_target_is_an_error(monkeypatch):

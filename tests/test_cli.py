@@ -56,7 +56,7 @@ def test_a_longer_position_table_reaches_the_tokenizer_and_the_bench(run, tmp_pa
 
 def test_inspect_prints_each_pass(run):
     printed = run("inspect", FACTORY)
-    assert re.findall(r"== (\w+)", printed) == ["capture", "normalize", "custom", "attention", "quantize"]
+    assert re.findall(r"== (\w+)", printed) == ["capture", "normalize", "custom", "prune", "attention", "quantize"]
     assert printed.count("aten.linear(") == printed.count("fxcompress.quantized_linear(") == 3
 
 

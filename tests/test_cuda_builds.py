@@ -54,7 +54,16 @@ def test_attention_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability
     assert any("HGMMA" in kernel["loop"] for kernel in kernels) == (capability == "9.0")
 
 
+@pytest.mark.parametrize("capability", ["8.0", "9.0"])
+def test_pruned_kernels_fit_the_gpu_and_tiles_use_tensor_cores(tmp_path, capability):
+    kernels = json.loads(run_script("tests/cuda_builds.py", "pruned", capability, TRITON_CACHE_DIR=str(tmp_path)))
+    assert {kernel["name"] for kernel in kernels} == {"product_kernel", "expansion_kernel"}
+    assert [kernel for kernel in kernels if kernel["spills"] or kernel["shared"] > 99 << 10] == []
+    for kernel in (kernel for kernel in kernels if kernel["name"] == "product_kernel"):
+        assert ("HMMA" in kernel["loop"]) == ("tiles" in kernel["case"]), kernel
+
+
 def test_the_gpu_check_runs_every_step():
     table = run_script("tools/gpu_check.py", "--simulated")
     assert "FAILED" not in table
-    assert re.search(r"(?s)simulated sm_90.*right.*2\.8x.*0\.75x.*1\.5x.*2\.3x.*1\.2x FlexAttention", table)
+    assert re.search(r"(?s)simulated sm_90.*right.*2\.8x.*0\.75x.*1\.5x.*2\.3x.*1\.2x FlexAttention.*pruned", table)

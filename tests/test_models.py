@@ -1,12 +1,10 @@
 """Real models, from compile to ONNX."""
 
-import csv
-
+import evaluation
 import pytest
 import real_models as zoo
 import torch
-import torch.nn.functional as F
-from helpers import op_names, relative_error, shared_file
+from helpers import assert_saves_loads_and_exports, op_names, relative_error
 from real_models import inputs_for, load_model, load_tokenizer
 from torch import nn
 
@@ -20,18 +18,6 @@ SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0, "fp8": 3.6}
 def _no_grad():
     with torch.no_grad():
         yield
-
-
-def assert_saves_loads_and_exports(small, inputs, folder):
-    fxcompress.save(small, folder)
-    loaded = fxcompress.load(folder)
-    found, expected = Flattened(loaded(**inputs)), Flattened(small(**inputs))
-    assert found.structure == expected.structure
-    assert all(map(torch.equal, found.leaves, expected.leaves))
-    saved_bytes = sum(path.stat().st_size for path in folder.iterdir())
-    comparison = fxcompress.export_onnx(loaded, folder / "model.onnx", example_inputs=inputs)
-    assert max(saved_bytes, comparison.bytes) < 1.06 * small.report.bytes
-    return saved_bytes
 
 
 @pytest.mark.parametrize(
@@ -108,20 +94,11 @@ def test_a_half_precision_model(tmp_path, dtype):
 
 
 def test_int8_keeps_sst2_accuracy():
-    with shared_file("data/sst2/dev.tsv").open() as file:
-        rows = sorted(
-            csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE), key=lambda row: len(row["sentence"])
-        )
     model, tokenizer = load_model(zoo.DISTILBERT), load_tokenizer(zoo.DISTILBERT)
-    sentences, labels = [row["sentence"] for row in rows], torch.tensor([int(row["label"]) for row in rows])
-    batches = [
-        tokenizer(sentences[start : start + 32], padding=True, return_tensors="pt") for start in range(0, len(rows), 32)
-    ]
+    batches, labels = evaluation.sst2(tokenizer, "dev")
     small = fxcompress.compile(model, "int8", example_inputs=tokenizer("Hello", return_tensors="pt"))
-    original, compressed = (
-        torch.cat([module(**batch).logits.argmax(-1) for batch in batches]) for module in (model, small)
-    )
-    scores = [100 * (predictions == labels).float().mean().item() for predictions in (original, compressed)]
+    original, compressed = (evaluation.predictions(module, batches) for module in (model, small))
+    scores = [evaluation.percent_equal(predictions, labels) for predictions in (original, compressed)]
     print(f"SST-2: {scores[0]:.2f} -> {scores[1]:.2f}, {int((original != compressed).sum())} predictions differ")
     assert scores[1] >= scores[0] - 0.5
 
@@ -129,12 +106,11 @@ def test_int8_keeps_sst2_accuracy():
 @pytest.mark.parametrize(("name", "float_perplexity"), [(zoo.GPT2, 30.63), (zoo.SMOLLM2, 16.55)])
 @pytest.mark.parametrize(("plan", "allowed"), [("int8", 1.03), ("int4", 1.3), ("fp8", 1.05)])
 def test_perplexity_without_calibration(name, float_perplexity, plan, allowed):
-    text, tokenizer = shared_file("data/wikitext2/valid.txt").read_text()[:30_000], load_tokenizer(name)
-    windows = tokenizer(text, return_tensors="pt").input_ids[0, :4096].view(8, 512)
+    tokenizer = load_tokenizer(name)
+    windows = evaluation.wikitext(tokenizer, 8)
     example = {"input_ids": tokenizer("Hello", return_tensors="pt").input_ids, "use_cache": False}
     small = fxcompress.compile(load_model(name), plan, example_inputs=example)
-    losses = [F.cross_entropy(small(ids[None], use_cache=False).logits[0, :-1], ids[1:]) for ids in windows]
-    perplexity = torch.stack(losses).mean().exp().item()
+    perplexity = evaluation.perplexity(small, windows)
     print(f"{name} {plan}: {float_perplexity} -> {perplexity:.2f}, {small.report.ratio:.2f}x smaller")
     assert perplexity < allowed * float_perplexity
     assert small.report.ratio > SMALLEST_RATIO[plan]

@@ -21,12 +21,14 @@ _SECONDS = 420
 def run(small: bool, only: str) -> bool:
     """Whether all steps ran and gave right results. A missed speed target is shown, but is no failure."""
     import gpu_attention
+    import gpu_pruning
     import gpu_steps
     import torch
 
     table, passed = Table("step", "measured", "target", "", box=None), True
     deadline = time.monotonic() + _SECONDS
-    for name, step in (*gpu_steps.steps(gpu_steps.SMALL if small else gpu_steps.FULL), *gpu_attention.steps(small)):
+    sizes = gpu_steps.SMALL if small else gpu_steps.FULL
+    for name, step in (*gpu_steps.steps(sizes), *gpu_attention.steps(small), *gpu_pruning.steps(small)):
         if only not in name:
             continue
         try:

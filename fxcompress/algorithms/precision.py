@@ -166,8 +166,10 @@ def quantize_kept(
     ladder: Sequence[ActivationFormat],
     tolerance: float,
     inputs: Tensor | None,
+    pruning_error: float,
 ) -> Choice:
     """For the values of a pruned weight, of which `spread` makes the dense one. The ladder's last step always does."""
+    tolerance = max(tolerance, _HIDDEN_SHARE * pruning_error)
     quantized = round_to_nearest(values, format)
     weight, rounded = (_measured_rows(spread(each)) for each in (values, quantized.dequantize()))
     if inputs is None:

@@ -47,6 +47,18 @@ def fake_of(part: Any) -> Any:
     return predict(detect_fake_mode(args) or FakeTensorMode(), part.op, args, kwargs)
 
 
+def static_size(size: Size) -> int | None:
+    """Export leaves some fixed sizes as symbols."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_Integer else None
+
+
+def example_size(size: Size) -> int:
+    """0 where the size depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
 def same_size(first: Size, second: Size) -> bool:
     """For every input that the graph takes. The -1 of a view leaves sizes such as (n * n) // n."""
     difference = first - second

@@ -1,7 +1,7 @@
 """Quantize the values of a pruned weight, unless a dense kernel would serve it better."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 from torch.fx import Node
@@ -16,6 +16,13 @@ from fxcompress.graph.nodes import arguments
 from fxcompress.kernels.pruned_call import activation_formats
 from fxcompress.kernels.pruned_costs import beats_dense_integers
 from fxcompress.steps import Quantize
+
+
+class Thinning(NamedTuple):
+    """What quantization needs to know of how a weight was pruned."""
+
+    must_stay_compressed: bool = False
+    error: float = 0
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,11 @@ class Kept:
         """Values and indices that stand for a weight that was stored with its zeros."""
         return compress(dense.cpu(), dense.cpu() != 0, self.format)
 
-    def quantize(self, panels: Tensor, step: Quantize, inputs: Tensor | None, name: str, must: bool) -> Choice | None:
-        """None if the weight is better off dense. With `must`, it is not."""
-        sparse, device = self.format, panels.device
+    def quantize(
+        self, panels: Tensor, step: Quantize, inputs: Tensor | None, name: str, thinning: Thinning
+    ) -> Choice | None:
+        """None if the weight is better off dense."""
+        sparse, device, must = self.format, panels.device, thinning.must_stay_compressed
         format, dense = (step.format_for(sparse.rows, width) for width in (sparse.slots, sparse.columns))
         ladder = activation_formats(sparse, format)
         if step.activations != "auto":
@@ -63,5 +72,7 @@ class Kept:
 
         if not any(map(pays, ladder)):
             return None
-        choice = quantize_kept(from_panels(panels, sparse.rows), format, self._spread, ladder, step.tolerance, inputs)
+        choice = quantize_kept(
+            from_panels(panels, sparse.rows), format, self._spread, ladder, step.tolerance, inputs, thinning.error
+        )
         return choice if pays(choice.activations) else None

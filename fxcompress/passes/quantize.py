@@ -5,7 +5,7 @@ What happens to a weight is decided once. The rules then apply that decision to 
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ from fxcompress.graph.observe import Observers
 from fxcompress.graph.patterns import OpCall, call, constant, var
 from fxcompress.graph.rewrite import Rule, Skip, rule
 from fxcompress.kernels.checks import FLOAT_TYPES
-from fxcompress.passes.kept import Kept
+from fxcompress.passes.kept import Kept, Thinning
 from fxcompress.report import UNSELECTED, Layer
 from fxcompress.selection import require_matches
 from fxcompress.steps import Quantize
@@ -83,9 +83,8 @@ def _layer_name(name: str) -> str:
 class Quantizer:
     """The order of calls is `survey`, run the observers, `decide` each of `undecided`, apply `rules`, `release`."""
 
-    def __init__(self, steps: Sequence[Quantize], constants: Constants, stay_compressed: Container[str]) -> None:
-        """`stay_compressed` holds the pruned weights that may not be stored with their zeros, even to gain speed."""
-        self._steps, self._constants, self._stay_compressed = steps, constants, stay_compressed
+    def __init__(self, steps: Sequence[Quantize], constants: Constants, thinnings: Mapping[str, Thinning]) -> None:
+        self._steps, self._constants, self._thinnings = steps, constants, thinnings
         self._candidates: dict[View, _Candidate] = {}
         self._packed: dict[str, dict[View, _Packed]] = defaultdict(dict)
         self._reasons: dict[str, str] = {}
@@ -174,14 +173,14 @@ class Quantizer:
             self._reasons[view.key] = "it holds NaN or infinity"
             return
         inputs = candidate.inputs.rows() if candidate.inputs else None
-        inputs, choice, size = None if inputs is None else inputs.to(device), None, weight.nbytes
+        inputs, choice = None if inputs is None else inputs.to(device), None
         if kept:
             name = _layer_name(self._constants.names[view.key][0])
-            choice = kept.quantize(weight, step, inputs, name, view.key in self._stay_compressed)
+            choice = kept.quantize(weight, step, inputs, name, self._thinnings.get(view.key, Thinning()))
             if choice is None:
-                weight, ops, size = kept.dense(weight), {"linear"}, kept.format.float_bytes(weight.dtype)
+                weight, ops = kept.dense(weight), {"linear"}
         format = choice.weight.format if choice else step.format_for(*weight.shape)
-        if packed_bytes(format, device) >= size:
+        if packed_bytes(format, device) >= weight.nbytes:
             self._reasons[view.key] = "it would be no smaller when packed"
             return
         if choice is None and step.activations == "auto":

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fxcompress.graph.axes.factors import Axis, Factors, Mismatch
 from fxcompress.graph.nodes import arguments, fake
-from fxcompress.graph.prediction import Size
+from fxcompress.graph.prediction import Size, example_size, static_size
 
 Shape = tuple[Axis, ...]
 
@@ -37,18 +37,6 @@ class Weighted(NamedTuple):
     inputs: Axis | None
     """None where each output channel comes from one input channel, or from an index."""
     outputs: Axis
-
-
-def static_size(size: Size) -> int | None:
-    """Export leaves some fixed sizes as symbols."""
-    if isinstance(size, int):
-        return size
-    return int(size.node.expr) if size.node.expr.is_Integer else None
-
-
-def example_size(size: Size) -> int:
-    """0 where the size depends on data."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 class Flow:

@@ -116,7 +116,9 @@ class Groups:
                 for outer in (each for axis in repeating for each in self._leaves(axis))
                 for each in ([leaf] if outer is group.leaf else [outer] if leaf is group.leaf and group.pin else [])
             ]
-            is_beside_heads = group.pin and Mark.HEAD not in group.marks and any(Mark.HEAD in each.marks for each in related)
+            is_beside_heads = (
+                group.pin and Mark.HEAD not in group.marks and any(Mark.HEAD in each.marks for each in related)
+            )
             if not is_beside_heads and all(each.pin or each.leaf.size == 1 or not each.consumers for each in related):
                 offered.append(group)
         return offered

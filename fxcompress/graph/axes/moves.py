@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 
 from fxcompress.graph.axes.factors import Axis, Mismatch
-from fxcompress.graph.axes.flow import Flow, Shape, example_size, follows, static_size
+from fxcompress.graph.axes.flow import Flow, Shape, follows
 from fxcompress.graph.nodes import arguments, fake, op_name, op_of, operands
-from fxcompress.graph.prediction import Size, fake_of, same_size
+from fxcompress.graph.prediction import Size, example_size, fake_of, same_size, static_size
 from fxcompress.graph.views import swapped_axes
 
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ def _transpose(flow: Flow, node: Node) -> Shape:
 def _move(flow: Flow, node: Node) -> Shape:
     # On a tensor whose strides number its dimensions, the op itself shows the order.
     axes = flow.first(node)
-    numbered = torch.empty_strided([2] * len(axes), range(len(axes)), device="meta")
+    numbered = torch.empty_strided([2] * len(axes), [*range(len(axes))], device="meta")
     return tuple(axes[at] for at in numbered.movedim(*operands(node)[1:]).stride())
 
 

@@ -11,6 +11,7 @@ from fxcompress.errors import PlanError
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import arguments, fake, set_argument
+from fxcompress.passes.kept import Thinning
 from fxcompress.report import Pruned
 from fxcompress.steps import Step
 
@@ -25,7 +26,7 @@ class Ledger:
         self.entries: list[Pruned] = []
         self.notes: dict[str, dict[str, Any]] = {}
         """For each weight that took another's place, what the report says of it: fields of a `Layer`."""
-        self.stay_compressed: set[str] = set()
+        self.thinnings: dict[str, Thinning] = {}
 
     def note(self, key: str, replaced: str, part: Sequence[int], pruning: str, **fields: Any) -> None:
         """`part` is the shape of what it replaced."""

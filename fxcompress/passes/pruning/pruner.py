@@ -33,7 +33,7 @@ class Pruner:
         depth = [step for step in plan.steps if isinstance(step, KeepLayers)]
         structured = [step for step in plan.steps if isinstance(step, Prune) and not step.is_sparse]
         sparse = [step for step in plan.steps if isinstance(step, Prune) and step.is_sparse]
-        self.stay_compressed = self._ledger.stay_compressed
+        self.thinnings = self._ledger.thinnings
         self._dropper, self._cutter = Dropper(depth, self._ledger, source.model), Cutter(structured, self._ledger)
         stages: list[tuple[Stage, object]] = [(self._dropper, depth), (self._cutter, structured)]
         stages.append((Thinner(sparse, self._ledger), sparse))

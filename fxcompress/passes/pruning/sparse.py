@@ -34,6 +34,7 @@ from fxcompress.graph.patterns import OpCall, call, constant, var
 from fxcompress.graph.rewrite import rewrite, rule
 from fxcompress.graph.signature import dtype_name
 from fxcompress.kernels.checks import FLOAT_TYPES
+from fxcompress.passes.kept import Thinning
 from fxcompress.passes.pruning.ledger import Ledger, only_step
 from fxcompress.passes.pruning.sites import Site, find_sites, measure, weigh
 from fxcompress.report import Pruned
@@ -65,6 +66,10 @@ def _obstacle(site: Site) -> str | None:
     ):
         return "its bias is not one value for each output"
     return None if all(bound.isfinite() for bound in site.view.of(weight).aminmax()) else "it holds NaN or infinity"
+
+
+def _weight_error(old: Tensor, new: Tensor) -> float:
+    return float((old - new).norm() / old.norm().clamp(min=1e-30))
 
 
 def _block(step: Prune) -> tuple[int, int]:
@@ -122,7 +127,7 @@ class Thinner:
         height, width = quota.block
         unit = f"{height}x{width} blocks" if step.unit == "blocks" else "weights"
         share = step.unit if step.window else f"{int(mask.sum()) / mask.numel():.1%} of the {unit}"
-        error = site.error(old[None], new[None], shift is not None) if site.moments else None
+        error = site.error(old[None], new[None], shift is not None) if site.moments else _weight_error(old, new)
         self._store(site, step, new, mask, shift, {"pruning": f"{share} kept by {method}", "error": error})
 
     def _store(
@@ -140,8 +145,7 @@ class Thinner:
             values_key = constants.derive(key, to_panels(values), "kept")
             thinned = _Thinned(values_key, shift, format, constants.add(indices.cpu(), f"{key}_indices"))
             note |= {"sparsity": str(format), "dtype": dtype_name(dtype)}
-            if step.storage == "compressed":
-                self._ledger.stay_compressed.add(values_key)
+            self._ledger.thinnings[values_key] = Thinning(step.storage == "compressed", note["error"])
         self._thinned[site.view] = thinned
         self._ledger.note(thinned.key, key, site.view.shape, **note)
 

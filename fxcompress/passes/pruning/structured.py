@@ -126,8 +126,14 @@ class Cutter:
         method = "second_order" if measured and step.method != "magnitude" else "magnitude"
         method += " and refit" * (step.refit and any(site in errors and not site.obstacle for site in scorer.readers))
         removed = tuple((~kept).nonzero()[:, 0].tolist())
-        caveat = "a norm across them now sees only the rest, which the error leaves out" if group.marks & {Mark.NORMALIZED, Mark.GROUP_NORMALIZED} else None
-        self._ledger.entries.append(entry(removed=removed, method=method, error=max(measured, default=None), reason=caveat))
+        caveat = (
+            "a norm across them now sees only the rest, which the error leaves out"
+            if group.marks & {Mark.NORMALIZED, Mark.GROUP_NORMALIZED}
+            else None
+        )
+        self._ledger.entries.append(
+            entry(removed=removed, method=method, error=max(measured, default=None), reason=caveat)
+        )
 
     def widened(self, call: Call) -> Call:
         """The call as the uncut model takes it: a cache that a cut graph made gets its heads back."""
