@@ -1,7 +1,6 @@
 """The first graphs of a model with the data for them, for passes that go through that data more than once."""
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +14,20 @@ from fxcompress.graph.observe import Observed, Observers
 from fxcompress.graph.padding import Padding
 from fxcompress.graph.sensitivity import Sensitivity
 
-_DIFFERENTIATED_BATCHES = 8
+_DIFFERENTIATED_BATCHES, _DIFFERENTIATED_ELEMENTS = 8, 4096
 
 Tracker = Callable[[Iterable[Any], str], Iterable[Any]]
 """Shows the progress of a loop."""
+
+
+def _first_few(batches: Iterable[Call]) -> Iterator[Call]:
+    """More of them, if they are short."""
+    elements = 0
+    for count, call in enumerate(batches):
+        if count >= _DIFFERENTIATED_BATCHES and elements >= _DIFFERENTIATED_ELEMENTS:
+            return
+        elements += max((tensor.numel() for tensor in call.leaves), default=0)
+        yield call
 
 
 class Calibration:
@@ -67,5 +76,5 @@ class Calibration:
             return {}
         paddings = zip(self.graphs, self._paddings.values(), strict=True)
         runs = [Sensitivity(graph, layers, padding, self._constants, self.device) for graph, padding in paddings]
-        self._run(runs, itertools.islice(self._batches, _DIFFERENTIATED_BATCHES), "Weighing layers")
+        self._run(runs, _first_few(self._batches), "Weighing layers")
         return {node: sums for run in runs for node, sums in run.sums.items()}

@@ -60,7 +60,6 @@ def generate_pruned(variant: PrunedVariant) -> Code:
                 for is_whole, lanes in ((count >= PANEL, None), (count < PANEL, count)):
                     with code.when(is_whole), code.loop(0, (end - tile).min(height)) as token:
                         at = (tile + token) * weight.rows + panel
-                        out.prefetch(at + 2 * PANEL, level=2)
                         out.store(at, results.at(token).load(PANEL) + addend.load(PANEL), lanes)
     return code
 
