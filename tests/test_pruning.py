@@ -251,6 +251,28 @@ def test_a_later_call_that_needs_what_was_cut_is_refused_unless_calibration_show
     assert relative_error(shown(x, mode)[2], model(x, mode)[2]) < 1e-5
 
 
+def test_a_later_call_may_not_cut_a_tensor_that_an_earlier_one_read_whole():
+    def forward(self, x, mode=None):
+        hidden = self.up(x).relu()
+        return self.down(hidden * self.gain if mode == "inside" else hidden) * (self.gain if mode == "outside" else 1)
+
+    model, x = Function(forward, up=nn.Linear(64, 64), down=nn.Linear(64, 64), gain=torch.rand(64)), related(9)
+    for first, second in (("inside", "outside"), ("outside", "inside")):
+        small = fxcompress.compile(model, HALF, example_inputs=x)
+        small(x, first)
+        with pytest.raises(CaptureError, match="cuts gain in another way"):
+            small(x, second)
+
+
+def test_a_later_call_with_a_bias_of_its_own_keeps_that_and_the_refit():
+    def forward(self, x, bias=None):
+        return F.linear(self.up(x).relu(), self.down, bias)
+
+    model, x, bias = Function(forward, up=nn.Linear(64, 64), down=torch.randn(8, 64)), related(9), torch.randn(8)
+    small = fxcompress.compile(model, HALF, calibration=batches())
+    assert relative_error(small(x, bias), small(x) + bias) < 1e-5
+
+
 def test_a_rule_sees_the_masked_weight_in_a_later_graph():
     seen: list[Constant] = []
 

@@ -107,7 +107,7 @@ def test_a_global_budget(data):
     [
         (WEIGHTS, None, PRUNED, "30.1% of the weights kept by sparsegpt"),
         (Prune(unit="weights", keep=0.8), None, DENSE, "stored dense since it would be no smaller"),
-        (WEIGHTS, Quantize(), QUANTIZED, "stored dense since that kernel is faster; int8"),
+        (WEIGHTS, Quantize(), QUANTIZED, "stored dense since that is faster or smaller; int8"),
         (Prune(unit="weights", keep=0.05), Quantize(), PRUNED, "; int8, float activations"),
         (Prune(unit="2:4", storage="compressed"), Quantize(bits=4, group=32), PRUNED, "; int4/32, float activations"),
         (Prune(unit="2:4"), Quantize(type="fp8"), PRUNED, "; fp8, float activations"),

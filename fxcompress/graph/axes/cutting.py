@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from fxcompress.graph.axes.factors import Axis, Factors
 from fxcompress.graph.axes.flow import Flow, Shape
 from fxcompress.graph.axes.groups import Group
-from fxcompress.graph.constants import Constants
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import arguments, fake, op_of, operands, set_argument
 from fxcompress.graph.patterns import call
 
 aten = torch.ops.aten
+
+
+Masks = list[tuple[int, Tensor]]
+"""The dimensions of a tensor that shrink, each with what it keeps."""
 
 
 class Cut(NamedTuple):
@@ -53,12 +56,17 @@ class Cuts:
             mask = mask & ((units < 0) | kept[units])
         return mask
 
-    def masks(self, shape: Shape) -> list[tuple[int, Tensor]]:
+    def masks(self, shape: Shape) -> Masks:
         """Last dimension first, since a mask may vary along the dimensions before its own."""
         return [(at, self.mask(shape, at)) for at in reversed(range(len(shape))) if self.changes(shape[at])]
 
 
-def cut(tensor: Tensor, masks: list[tuple[int, Tensor]]) -> Tensor:
+def same_masks(first: Masks, second: Masks) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(one[0] == other[0] and one[1].equal(other[1]) for one, other in pairs)
+
+
+def cut(tensor: Tensor, masks: Masks) -> Tensor:
     for at, mask in masks:
         if mask.numel() == tensor.shape[at]:
             tensor = tensor.index_select(at, mask.flatten().nonzero()[:, 0])
@@ -67,7 +75,7 @@ def cut(tensor: Tensor, masks: list[tuple[int, Tensor]]) -> Tensor:
     return tensor
 
 
-def uncut(small: Tensor, masks: list[tuple[int, Tensor]], shape: torch.Size) -> Tensor:
+def uncut(small: Tensor, masks: Masks, shape: torch.Size) -> Tensor:
     """With zeros for what was cut."""
     kept = torch.ones(shape, dtype=torch.bool)
     for _, mask in masks:
@@ -75,9 +83,9 @@ def uncut(small: Tensor, masks: list[tuple[int, Tensor]], shape: torch.Size) -> 
     return small.new_zeros(shape).masked_scatter_(kept, small)
 
 
-def cut_graph(module: GraphModule, flow: Flow, cuts: Cuts, keys: Mapping[str, str], constants: Constants) -> None:
+def cut_graph(editor: Editor, flow: Flow, cuts: Cuts, keys: Mapping[str, str]) -> None:
     """`keys` names the cut form of each constant that has one."""
-    editor, graph = Editor(module, constants), module.graph
+    graph = editor.graph
     changed = [node for node in graph.nodes if cuts.changes(flow.shapes.get(node))]
     for node in changed:
         for user in [user for user in node.users if op_of(user) == aten.sym_size]:
@@ -104,7 +112,6 @@ def cut_graph(module: GraphModule, flow: Flow, cuts: Cuts, keys: Mapping[str, st
             sizes = [cuts.size(axis) if cuts.changes(axis) else size for size, axis in pairs]
             editor.reshape_source(node, sizes, fake(node).dtype)
     editor.predict_from(changed)
-    editor.finish()
 
 
 def _scaled(editor: Editor, beside: Node, size: Node, numerator: int, denominator: int) -> Node:

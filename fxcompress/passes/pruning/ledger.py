@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -11,6 +12,7 @@ from fxcompress.errors import PlanError
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import arguments, fake, set_argument
+from fxcompress.graph.patterns import call
 from fxcompress.passes.kept import Thinning
 from fxcompress.report import Pruned
 from fxcompress.steps import Step
@@ -39,12 +41,14 @@ class Ledger:
         }
 
     def shift_bias(self, editor: Editor, layer: Node, shift: Tensor) -> None:
-        """Add to a layer's constant bias, or give it one."""
+        """Add to a layer's bias, or give it one."""
         old = arguments(layer)["bias"]
         if bias := as_constant(old, self.constants):
             shift = shift + bias.value
             self.restorers.setdefault(bias.view.key, self.constants.value(bias.view.key).detach().clone().clone)
-        set_argument(layer, "bias", editor.build(layer, shift.to(fake(layer).dtype), "refitted_bias"))
+        shift = shift.to(fake(layer).dtype)
+        new = shift if bias or old is None else call(torch.ops.aten.add, old, shift)
+        set_argument(layer, "bias", editor.build(layer, new, "refitted_bias"))
         if isinstance(old, Node) and not old.users:
             editor.erase(old)
 

@@ -53,7 +53,7 @@ class Pruner:
                 stage.apply(graph)
 
     def widened(self, call: Call) -> Call:
-        return self._cutter.widened(call)
+        return self._cutter.caches.widened(call)
 
     def apply(self, graph: Captured) -> None:
         for stage in self._stages:
@@ -100,7 +100,7 @@ def _annotated(layer: Layer, note: Mapping[str, Any], share: float) -> Layer:
         fields |= {
             "sparsity": None,
             "dtype": None,
-            "pruning": f"{note['pruning']}, stored dense since that kernel is faster",
+            "pruning": f"{note['pruning']}, stored dense since that is faster or smaller",
         }
     else:
         fields |= {"ops": ("pruned_linear",), "bytes": layer.bytes + sparse.index_bytes}
