@@ -97,8 +97,8 @@ def test_integer_sums_are_exact_at_the_extremes(target):
 def test_bfloat16_takes_the_dense_kernel_for_many_tokens(monkeypatch, quota):
     monkeypatch.setattr("fxcompress.kernels.pruned_costs.multiplies_bfloat16", lambda: True)
     cpu_pruned._launch.cache_clear()
-    given = arguments((70, 333), quota, tokens=100, dtype=torch.bfloat16)
-    assert dense_from(SparseFormat.parse(given[4]), torch.bfloat16, torch.device("cpu")) <= 100
+    given = arguments((70, 333), quota, tokens=400, dtype=torch.bfloat16)
+    assert dense_from(SparseFormat.parse(given[4]), torch.bfloat16, torch.device("cpu")) <= 400
     assert_matches(given)
     cpu_pruned._launch.cache_clear()
 

@@ -135,7 +135,7 @@ def test_storage_saving_and_export(tmp_path, prune, quantize, op, said):
 def test_bfloat16_reports_where_the_dense_kernel_takes_over(monkeypatch, tmp_path):
     monkeypatch.setattr("fxcompress.kernels.pruned_costs.multiplies_bfloat16", lambda: True)
     small = fxcompress.compile(mlp().bfloat16(), Prune(unit="2:4"), example_inputs=torch.ones(2, 64).bfloat16())
-    assert small.report["0"].result == "2:4 kept by magnitude; dense kernel from 96 tokens"
+    assert small.report["0"].result == "2:4 kept by magnitude; dense kernel from 384 tokens"
     assert fxcompress.export_onnx(small, tmp_path / "model.onnx").error < 1e-5
 
 

@@ -11,7 +11,7 @@ _LEVEL_WITH_INTEGERS = {(True, True): 0.75, (True, False): 0.2, (False, False): 
 """The density at which a dense integer kernel draws level, by whether ours has tiles, and integer activations."""
 
 _LEVEL_WITH_BFLOAT16 = {True: 0.55, False: 0.25}
-_CPU_EXPANSION_TOKENS = 96
+_CPU_EXPANSION_TOKENS = 384
 _GPU_LEVEL_TILES = 1 / 8
 _GPU_EXPANSION_WORK = {True: 80, False: 8}
 """Tokens times density for which the pruned kernel takes as long as writing out and reading the dense weight."""

@@ -55,6 +55,15 @@ def compile_stage(folder, name, plan):
     timed("save", fxcompress.save, small, folder)
 
 
+def calibrate_stage(name, count):
+    """Half of the neurons, from a stream of batches of 4 x 128 random tokens."""
+    from real_models import load_model
+
+    model, step = load_model(name), fxcompress.Prune(unit="neurons", keep=0.5)
+    batches = (torch.randint(model.config.vocab_size, (4, 128)) for _ in range(int(count)))
+    figures["memory"] = peak_growth(lambda: timed("compile", fxcompress.compile, model, step, calibration=batches))[1]
+
+
 def load_stage(folder):
     small = timed("load", fxcompress.load, folder)
     timed("first call", small, **INPUTS)
@@ -82,6 +91,5 @@ def stage(*arguments):
 
 
 if __name__ == "__main__":
-    stages = {"compile": compile_stage, "load": load_stage, "export": export_stage, "attend": attend_stage}
-    stages[sys.argv[1]](*sys.argv[2:])
+    globals()[f"{sys.argv[1]}_stage"](*sys.argv[2:])
     print(json.dumps(figures))

@@ -8,6 +8,7 @@ from fxcompress.formats.pruned import SparseFormat
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.calls import Call
 from fxcompress.graph.capture import Captured
+from fxcompress.graph.nodes import attributes
 from fxcompress.graph.source import Source
 from fxcompress.passes.pruning.depth import Dropper
 from fxcompress.passes.pruning.ledger import Ledger
@@ -51,6 +52,7 @@ class Pruner:
                 self._decided += 1
             for graph in data.graphs:
                 stage.apply(graph)
+        self.release({key for graph in data.graphs for key in attributes(graph.module)})
 
     def widened(self, call: Call) -> Call:
         return self._cutter.caches.widened(call)
