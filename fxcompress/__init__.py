@@ -9,6 +9,7 @@ from fxcompress.export.onnx_export import Comparison, export_onnx
 from fxcompress.export.saved import load, save
 from fxcompress.module import CompiledModule
 from fxcompress.plan import Plan
+from fxcompress.quantizers import dequantize, fake_quantize, quantize
 from fxcompress.report import Attention, Layer, Pruned, Report
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention
 
@@ -33,8 +34,11 @@ __all__ = [
     "SaveError",
     "SparseAttention",
     "compile",
+    "dequantize",
     "export_onnx",
+    "fake_quantize",
     "load",
+    "quantize",
     "rules",
     "save",
     "sparse_attention",

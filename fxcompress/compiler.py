@@ -10,24 +10,31 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fxcompress.errors import PlanError
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.calls import Batch, Call
 from fxcompress.graph.capture import Captured, capture
-from fxcompress.graph.devices import plain_inference
-from fxcompress.graph.observe import Observed, probes
+from fxcompress.graph.devices import plain_inference, require_dense
+from fxcompress.graph.nodes import attributes
+from fxcompress.graph.observe import Taps
 from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import Rule, rewrite
+from fxcompress.graph.signature import Signature
 from fxcompress.graph.source import Source
 from fxcompress.graph.spool import Spool
 from fxcompress.module import CompiledModule
 from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
+from fxcompress.passes.ledger import Ledger
 from fxcompress.passes.normalize import NORMALIZE
 from fxcompress.passes.pruning.pruner import Pruner
-from fxcompress.passes.quantize import Quantizer
+from fxcompress.passes.quantization.batch_norm import batch_norm_rule
+from fxcompress.passes.quantization.calibrating import calibrate, spend_budget
+from fxcompress.passes.quantization.candidates import watch as watch_inputs
+from fxcompress.passes.quantization.quantizer import Quantizer
+from fxcompress.passes.quantization.rotation import NOTHING_TO_ROTATE, Rotator
 from fxcompress.plan import Plan, PlanLike
 from fxcompress.report import Report
 from fxcompress.selection import require_matches
@@ -43,20 +50,28 @@ class Compiler:
     """Builds the graphs of one model. They share its packed weights."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, rules: Sequence[Rule], console: Console | None, watch: Watcher | None
+        self,
+        model: nn.Module,
+        plan: Plan,
+        rules: Sequence[Rule],
+        console: Console | None,
+        watch: Watcher | None,
+        device: torch.device | None,
     ) -> None:
         with plain_inference():
             self.source = Source(model)
-        self._device = self.source.device
+        self.device = device or self.source.device
         self._rules, self._watch = rules, watch
         self._console = console
         self._constants = self.source.constants
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
-        self._pruner = Pruner(plan, self.source)
-        self._quantizer = Quantizer(
-            [step for step in plan.steps if isinstance(step, Quantize)], self._constants, self._pruner.thinnings
-        )
+        self._ledger = ledger = Ledger(self._constants)
+        self._pruner = Pruner(plan, self.source, ledger)
+        self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], ledger, self.device)
+        self._fold_batch_norm = batch_norm_rule(ledger, self._selects(lambda step: step.convolutions != "never"))
+        self._rotator = Rotator(ledger, self._selects(lambda step: step.rotate))
+        self._is_to_rotate = any(step.rotate for step in self._quantizer.steps)
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
         self._positions = plan.positions
         self._extended: list[str] | None = None if self._positions else []
@@ -69,21 +84,21 @@ class Compiler:
         with plain_inference(), contextlib.ExitStack() as cleanup:
             if self._extended is None:
                 self._extended = extend_positions(self.source, call, self._positions)
-            self._sparsifier.is_calibrating = calibration is not None
-            graphs: dict[Captured, Observed] = {}
+            self._sparsifier.is_calibrating = self._quantizer.has_data = calibration is not None
+            batches = None if calibration is None else cleanup.enter_context(contextlib.closing(Spool(calibration)))
+            graphs = self._capture(itertools.chain([call], batches or ()))
+            data = Calibration(graphs, batches, self._constants, self.device, self._track)
             if not self._pruner.is_decided:
-                calibration = calibration and cleanup.enter_context(contextlib.closing(Spool(calibration)))
-                graphs = {graph: self._prepare(graph) for graph in self._decide_pruning(call, calibration)}
-            for each in itertools.chain([call], self._track(calibration, "Calibrating") if calibration else ()):
-                graph = next((graph for graph in graphs if graph.accepts(each)), None) or self._capture(each, graphs)
-                if calibration is None or each is not call:
-                    graphs[graph].observe(each.leaves)
-            if calibration is None:
-                self._probe(*next(iter(graphs.items())))
-            self._sparsifier.decide()
-            for view in self._track(self._quantizer.undecided, "Quantizing"):
-                self._quantizer.decide(view, self._device)
+                self._pruner.decide(data)
+            modules = [graph.module for graph in graphs]
+            for graph in graphs:
+                self._run_pass("prune", graph, ())
+            vectors = {key for module in modules for key, tensor in attributes(module).items() if tensor.ndim == 1}
+            self._prepare(modules)
+            self._decide(call, data, {module.graph: self._sparsifier.rewrite(module) for module in modules})
             programs = [self._finish(graph) for graph in graphs]
+            for key in vectors - self._read:
+                self._ledger.set_aside(key)
             self._quantizer.release(self._read)
             self._pruner.release(self._read)
             self._constants.own()
@@ -110,40 +125,52 @@ class Compiler:
                 self._declined |= dict.fromkeys(self._run_pass("custom", graph, self._rules))
             yield graph
 
-    def _decide_pruning(self, call: Call, calibration: Iterable[Call] | None) -> list[Captured]:
-        """What can go depends on every way in which the model is called, so all are captured first."""
+    def _capture(self, calls: Iterable[Call]) -> list[Captured]:
+        """What happens to a weight depends on every way in which the model is called, so all are captured first."""
         graphs: list[Captured] = []
-        for each in itertools.chain([call], calibration or ()):
-            traces = self._traces(each)
-            while not any(graph.accepts(each) for graph in graphs) and (graph := next(traces, None)):
+        signatures: list[Signature] = []
+        for call in calls:
+            traces = None
+            while not any(each.accepts(call.structure, call.leaves) for each in signatures):
+                traces = traces or self._traces(self._pruner.widened(call))
+                if (graph := next(traces, None)) is None:
+                    break
+                if self._pruner.is_decided:
+                    self._pruner.apply(graph)
                 graphs.append(graph)
-        self._pruner.decide(Calibration(graphs, calibration, self._constants, self._device, self._track))
+                signatures.append(graph.signature())
         return graphs
 
-    def _capture(self, call: Call, graphs: dict[Captured, Observed]) -> Captured:
-        """Add graphs, ready for quantization, until one takes the call."""
-        for graph in self._traces(self._pruner.widened(call)):
-            self._pruner.apply(graph)
-            graphs[graph] = self._prepare(graph)
-            if graph.accepts(call):
-                break
-        return graph
+    def _selects(self, wants: Callable[[Quantize], bool]) -> Callable[[str], bool]:
+        return lambda key: (step := self._quantizer.step_for(key)) is not None and wants(step)
 
-    def _prepare(self, graph: Captured) -> Observed:
-        self._run_pass("prune", graph, ())
-        taps = self._sparsifier.rewrite(graph.module)
-        return Observed(graph.module, self._constants, self._quantizer.survey(graph.module), taps, self._device)
+    def _prepare(self, modules: Sequence[GraphModule]) -> None:
+        """The changes that keep the result, and make quantization easier."""
+        if self._is_to_rotate:
+            self._rotator.decide(modules)
+            self._is_to_rotate = False
+            self._declined |= {} if self._rotator.turns else {NOTHING_TO_ROTATE: None}
+        for module in modules if self._quantizer.steps else ():
+            rewrite(module, [self._fold_batch_norm], self._constants)
+            self._rotator.apply(module)
+        self._pruner.release(self._read.union(*map(attributes, modules)))
 
-    def _probe(self, graph: Captured, observed: Observed) -> None:
-        for tensors in probes(graph) if observed.observers else ():
-            # Made-up inputs may be too long for the model, or break its own checks. The example has been seen anyway.
-            with contextlib.suppress(IndexError, RuntimeError):
-                return observed.observe(tensors, may_fail=True)
+    def _decide(self, call: Call, data: Calibration, taps: Mapping[Graph, Taps]) -> None:
+        candidates = self._quantizer.survey([graph.module for graph in data.graphs])
+        if data.has_batches:
+            calibrate(self._quantizer, candidates, data, taps)
+            spend_budget(self._quantizer, candidates, data)
+        else:
+            data.probe(call, watch_inputs(candidates, data.real_rows, has_data=False), taps)
+            for candidate in self._track(candidates, "Quantizing"):
+                self._quantizer.decide(candidate)
+        self._sparsifier.decide()
 
     def _finish(self, graph: Captured) -> Program:
         self._sparsifier.apply_fitted(graph.module)
         self._run_pass("attention", graph, ())
-        self._run_pass("quantize", graph, self._quantizer.rules())
+        self._quantizer.apply(graph.module)
+        self._run_pass("quantize", graph, ())
         for node in graph.module.graph.find_nodes(op="get_attr"):
             self._constants.retain(node.target)
             self._read.add(node.target)
@@ -153,7 +180,7 @@ class Compiler:
 
     def follow(self, device: torch.device, tensors: Mapping[str, Tensor]) -> None:
         """The module is now on `device`, with these tensors."""
-        self._device = device
+        self.device = self._quantizer.device = device
         self._quantizer.adopt(tensors)
 
     def report(self) -> Report:
@@ -178,8 +205,9 @@ def compile(
     rules: Sequence[Rule] = (),
     progress: bool = False,
     watch: Watcher | None = None,
+    device: torch.device | str | None = None,
 ) -> CompiledModule:
-    """Compress a model for inference. The model itself is not changed, and the result is on its device.
+    """Compress a model for inference. The model itself is not changed, and stays where it is.
 
     Args:
         plan: A preset ("int8", "int4", "fp8"), a `Plan`, a step, a dict, or the path of a JSON or YAML file.
@@ -189,6 +217,7 @@ def compile(
         rules: Rules of your own, applied after normalization and before the plan's steps.
         progress: Show progress bars on standard error.
         watch: Called with each pass's name and the graph after it.
+        device: Where the work is done and the result is put. By default, where the model is.
     """
     if isinstance(model, CompiledModule):
         raise TypeError("This model is compiled already. Compile the original again, with the whole plan.")
@@ -199,9 +228,13 @@ def compile(
     parsed = Plan.parse(plan)
     for setting in (step.data_needed_by for step in parsed.steps if step.data_needed_by and calibration is None):
         raise PlanError(f"{setting} needs data. Pass `calibration`, with batches like those in use, and as long.")
-    compiler = Compiler(model, parsed, rules, Console(file=sys.stderr) if progress else None, watch)
+    place = None if device is None else torch.empty(0).to(device)
+    if place is not None:
+        require_dense("device", place)
+    console = Console(file=sys.stderr) if progress else None
+    compiler = Compiler(model, parsed, rules, console, watch, None if place is None else place.device)
     parameters = compiler.source.parameters
-    module = CompiledModule(parameters, parsed, compiler.source.device, compiler)
+    module = CompiledModule(parameters, parsed, compiler.device, compiler)
     batches = None
     if calibration is not None:
         remaining = iter(calibration)

@@ -1,6 +1,7 @@
 """What a compile did to each layer."""
 
 import io
+import math
 from collections import Counter
 from typing import Literal, Self
 
@@ -37,6 +38,8 @@ class Layer(BaseModel):
     activations: str | None = None
     error: float | None = None
     """The relative error of the layer's output on sample inputs; for an embedding or without inputs, of its rows."""
+    methods: tuple[str, ...] = ()
+    """What was done to it beyond rounding to the nearest, in order."""
     reason: str | None = None
     pruning: str | None = None
     """What pruning did to it."""
@@ -55,7 +58,8 @@ class Layer(BaseModel):
     def result(self) -> str:
         activations = f", {self.activations} activations" if self.activations else ""
         dense = self.dense_from and f"dense kernel from {self.dense_from} tokens"
-        done = [str(each) for each in (self.pruning, self.format and f"{self.format}{activations}", dense) if each]
+        parts = self.pruning, self.format and f"{self.format}{activations}", ", ".join(self.methods), dense
+        done = [str(each) for each in parts if each]
         unselected = self.reason in (None, UNSELECTED)
         return (
             "; ".join([*done, *([] if unselected else [f"in float: {self.reason}"])])
@@ -70,7 +74,7 @@ class Layer(BaseModel):
             shape, is_integer = (sparse.rows, sparse.slots), self.activations == "int8"
             update["dense_from"] = dense_from(sparse, getattr(torch, str(self.dtype)), device, is_integer)
         if self.format:
-            format = WeightFormat.parse(f"{'x'.join(map(str, shape))} {self.format}")
+            format = WeightFormat.parse(f"{shape[0]}x{math.prod(shape[1:])} {self.format}")
             update["bytes"] = packed_bytes(format, device) + (sparse.index_bytes if sparse else 0)
         return self.model_copy(update=update) if update else self
 
@@ -154,7 +158,7 @@ class Report(BaseModel):
     calls: tuple[str, ...]
     """The arguments that each captured graph takes."""
     declined: tuple[str, ...] = ()
-    """Where one of the user's rules matched but was not applied, and why."""
+    """Where one of the user's rules matched but was not applied, or a setting had no effect, and why."""
     attention: tuple[Attention, ...] = ()
     """Empty unless the plan has a sparse attention step."""
     pruned: tuple[Pruned, ...] = ()

@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from fxcompress.algorithms.layout_fitting import FitTarget
+from fxcompress.algorithms.precision import Recipe
+from fxcompress.algorithms.rounding import GridSearch
+from fxcompress.algorithms.scaling import Scaling
 from fxcompress.attention.layout import Layout
 from fxcompress.errors import suggestion
 from fxcompress.formats.block_patterns import BlockPattern, Mode
 from fxcompress.formats.pruned import LARGEST_WINDOW
-from fxcompress.formats.quantized import GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat, WeightFormat
+from fxcompress.formats.quantized import BITS_OF_TYPE, GROUP_MULTIPLE, LARGEST_GROUP, ActivationFormat, WeightFormat
 from fxcompress.formats.tiles import PANEL
 from fxcompress.kernels.attention_call import check_block
 from fxcompress.selection import matches
@@ -46,27 +49,80 @@ class Step(Settings):
 
 
 class Quantize(Step):
-    """Store the weights of linear and embedding layers as integers or 8-bit floats."""
+    """Store the weights of linear layers, embeddings and convolutions as integers or 8-bit floats."""
 
-    type: Literal["int", "fp8"] = "int"
-    bits: Literal[4, 8] = 8
+    type: Literal["int", "fp8", "ternary", "binary"] = "int"
+    bits: Literal[1, 2, 3, 4, 8] = 8
     group: Annotated[int, Field(gt=0, le=LARGEST_GROUP, multiple_of=GROUP_MULTIPLE)] | None = None
     """Input columns that share a scale. None is one scale per output channel."""
     symmetric: bool = True
     activations: str = "auto"
-    """"float", "int8", "int8/64", "fp8" and so on, or "auto": the fastest that `tolerance` allows, per layer."""
+    """"float", "int8", "int4/64", "fp8" and so on, or "auto": the fastest that `tolerance` allows, per layer."""
     tolerance: Annotated[float, Field(ge=0)] = 0.02
     """The relative error that "auto" lets rounded activations add to a layer's output."""
+    ranges: Literal["dynamic", "static"] = "dynamic"
+    method: Literal["auto", "nearest", "hqq", "gptq"] = "auto"
+    clip: bool | None = None
+    scaling: Scaling = "auto"
+    bias_correction: bool | None = None
+    rotate: bool = False
+    budget: Annotated[ByteSize, Field(gt=0)] | None = None
+    """The size of the whole module. What is left of it goes to wider formats for this step's layers."""
+    convolutions: Literal["auto", "always", "never"] = "auto"
+    """"auto" gives 8 bits to those that it makes faster. "always" gives the step's own format to all."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bits_of_type(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return {"bits": BITS_OF_TYPE.get(str(settings.get("type")), 8)} | settings
 
     @model_validator(mode="after")
     def _check_formats(self) -> Self:
-        weights = self.format_for(1, 1)
-        if self.activations != "auto":
-            ActivationFormat.parse(self.activations).check_fits(weights.group, weights.fp8)
+        weights, activations = self.format_for(1, 1), self._activations
+        if self.type == "binary" and not weights.binary:
+            raise ValueError("binary weights have 1 bit")
+        if activations:
+            activations.check_fits(weights)
+            if activations.peak or (self.ranges == "static" and (activations.group or not activations.quantized)):
+                raise ValueError(
+                    "static ranges come from the data: give `ranges: static`, with int8, int4 or fp8 activations"
+                )
+        if self.method == "hqq" and (self.clip or self.type != "int" or weights.binary):
+            raise ValueError("hqq is for integers of 2 bits or more, and chooses its own ranges, so it takes no clip")
+        if self.budget and self.bits == 8:
+            raise ValueError("a budget widens some layers, so it starts from fewer bits than 8")
         return self
 
-    def format_for(self, rows: int, columns: int) -> WeightFormat:
-        return WeightFormat(rows, columns, self.bits, self.group, self.symmetric, fp8=self.type == "fp8")
+    @property
+    def _activations(self) -> ActivationFormat | None:
+        return None if self.activations == "auto" else ActivationFormat.parse(self.activations)
+
+    @property
+    def data_needed_by(self) -> str | None:
+        needs = {
+            "The method gptq": self.method == "gptq",
+            f"The scaling {self.scaling}": self.scaling in ("awq", "smoothquant"),
+            "Bias correction": self.bias_correction,
+            "A static range": self.ranges == "static",
+            "A budget": self.budget,
+        }
+        return next((name for name, does in needs.items() if does), None)
+
+    def format_for(self, rows: int, columns: int, is_convolution: bool = False) -> WeightFormat:
+        if is_convolution and self.convolutions == "auto" and self.bits < 8:
+            return WeightFormat(rows, columns, 8)
+        flags = {"fp8": self.type == "fp8", "ternary": self.type == "ternary"}
+        return WeightFormat(rows, columns, self.bits, self.group, self.symmetric, **flags)
+
+    def recipe(self, format: WeightFormat, has_data: bool) -> Recipe:
+        """At 8 bits, rounding to the nearest leaves too little error to be worth more."""
+        is_narrow = self.method == "auto" and format.bits < 8
+        uses_gptq = has_data and (is_narrow or self.method == "gptq")
+        clips = (format.bits < 8 and (uses_gptq or is_narrow)) if self.clip is None else self.clip
+        search: GridSearch = "hqq" if self.method == "hqq" else "clip" if clips else "span"
+        scaling = "none" if self._activations and not has_data else self.scaling
+        corrects_bias, is_static = self.bias_correction if has_data else False, self.ranges == "static"
+        return Recipe(search, uses_gptq, scaling, corrects_bias, self._activations, self.tolerance, is_static)
 
 
 class SparseAttention(BlockPattern, FitTarget, Step):

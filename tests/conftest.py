@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fxcompress.kernels.cpu import embedding, linear, pruned, targets
+from fxcompress.kernels.cpu import convolution, embedding, linear, pruned, targets
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -43,7 +43,7 @@ def gpu(request, monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="module", params=[target.name for target in targets.runnable_targets()])
 def target(request):
     def forget():
-        for cache in (targets.host_target, linear._launch, embedding._launch, pruned._launch):
+        for cache in (targets.host_target, linear._launch, convolution._launch, embedding._launch, pruned._launch):
             cache.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:

@@ -2,15 +2,15 @@ import dataclasses
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_weights import random_weight
 
 from fxcompress.algorithms.rounding import round_to_nearest
 from fxcompress.formats import fragments
 from fxcompress.formats.packing import pack, unpack
-from fxcompress.formats.portable import from_parts, to_parts, two_to_a_byte
-from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+from fxcompress.formats.portable import from_parts, to_parts
+from fxcompress.formats.quantized import ActivationFormat, QuantizedWeight, WeightFormat
 
 formats = st.builds(
     WeightFormat,
@@ -24,7 +24,16 @@ formats = st.builds(
 fp8_formats = formats.map(lambda format: dataclasses.replace(format, bits=8, symmetric=True, fp8=True))
 
 
-@given(formats | fp8_formats)
+narrow_formats = st.builds(
+    "{}x{} {}".format,
+    st.integers(1, 40),
+    st.integers(1, 300),
+    st.sampled_from(["int3", "int3/64 asymmetric", "int2/32 asymmetric balanced", "int2", "ternary/96", "binary/32"]),
+).map(WeightFormat.parse)
+
+
+@settings(max_examples=100)
+@given(formats | fp8_formats | narrow_formats)
 def test_text_and_every_layout_round_trip(format):
     weight = random_weight(format)
     assert WeightFormat.parse(str(format)) == format
@@ -58,15 +67,45 @@ def test_zero_rows_stay_zero_and_constant_groups_stay_close(symmetric):
     torch.testing.assert_close(values, weight, rtol=2**-7, atol=0)
 
 
-def test_the_first_of_two_codes_is_the_low_nibble():
-    assert two_to_a_byte(torch.tensor([[1, 2, 15]], dtype=torch.uint8)).tolist() == [[0x21, 0x0F]]
+@pytest.mark.parametrize(
+    ("scheme", "codes", "stored"),
+    [
+        ("int4", [1, 2, 15], {"codes": [0x21, 0x0F]}),
+        ("int3", [1, 6, 3, 4, 7], {"codes": [0b00_11_10_01, 0b11], "high_bits": [0b11010]}),
+        ("int2", [1, 2, 3, 0, 2], {"codes": [0b00_11_10_01, 0b10]}),
+        ("ternary", [1, 2, 0, 0, 2, 1], {"codes": [1 + 2 * 3 + 2 * 81, 1]}),
+        ("binary", [2, 0, 0, 2, 0, 0, 0, 0, 2], {"codes": [0b1001, 1]}),
+    ],
+)
+def test_saved_codes_start_in_the_low_bits(scheme, codes, stored):
+    format, scales = WeightFormat.parse(f"1x{len(codes)} {scheme}"), torch.ones(1, 1, dtype=torch.bfloat16)
+    parts = to_parts(QuantizedWeight(format, torch.tensor([codes], dtype=torch.uint8), scales))
+    assert {name: part[0].tolist() for name, part in parts.items()} == stored | {"scales": [1]}
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("int3", 3), ("int2", 2), ("ternary", 2), ("binary", 1)])
+def test_narrow_codes_take_only_their_bits_in_memory(scheme, bits):
+    weight = random_weight(WeightFormat.parse(f"32x2048 {scheme}"))
+    assert all(0 < each.nbytes - 32 * 256 * bits < 512 for each in (pack(weight), fragments.pack(weight)))
 
 
 @pytest.mark.parametrize(
-    "text", ["", "8x8", "8x8 int3", "0x8 int8", "8x8 int4/24", "8x8 int8 fast", "8x8 fp8 asymmetric"]
+    "text",
+    [
+        "",
+        "8x8",
+        "8x8 int5",
+        "8x8 int1",
+        "8x8 int2/16",
+        "8x8 binary asymmetric",
+        "0x8 int8",
+        "8x8 int4/24",
+        "8x8 int8 fast",
+        "8x8 fp8 asymmetric",
+    ],
 )
 def test_bad_weight_formats_are_refused(text):
-    with pytest.raises(ValueError, match=r"format|bits|group"):
+    with pytest.raises(ValueError, match=r"format|bits|group|symmetric"):
         WeightFormat.parse(text)
 
 
@@ -74,3 +113,10 @@ def test_activation_groups_have_their_own_scales():
     x = torch.cat([torch.full((1, 16), 127.0), torch.full((1, 16), 0.25)], dim=1)
     assert ActivationFormat.parse("int8").round(x)[0, -1] == 0
     assert ActivationFormat.parse("int8/16").round(x)[0, -1] == pytest.approx(0.25)
+
+
+def test_static_and_4_bit_activations():
+    x = torch.tensor([[0.4, -9.0, 3.6], [torch.inf, 0, 0]])
+    assert ActivationFormat.parse("int4 static 7.0").round(x)[0].tolist() == [0, -7, 4]
+    assert ActivationFormat.parse("int4 static 7.0").round(x)[1].isnan().all()
+    assert ActivationFormat.parse("int4").round(x)[0].tolist() == pytest.approx([0, -9, 27 / 7])

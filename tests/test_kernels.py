@@ -23,7 +23,13 @@ SCHEMES = [
     ("int4/32 asymmetric balanced", "int8", torch.float32),
     ("int4/64", "int8/64", torch.float32),
     ("int4/16 balanced", "float", torch.float32),
-    ("fp8", "fp8", torch.float32),
+    ("int3/32 asymmetric", "int8", torch.float32),
+    ("int3", "float", torch.float32),
+    ("int2/64 asymmetric", "int4/64", torch.float32),
+    ("ternary", "int8/32", torch.float16),
+    ("binary/96", "int8 static 2.5", torch.float32),
+    ("int8 asymmetric", "int4", torch.float32),
+    ("fp8", "fp8 static 3.0", torch.float32),
     ("fp8/48 balanced", "fp8/48", torch.bfloat16),
 ]
 

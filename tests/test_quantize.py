@@ -47,7 +47,8 @@ def poisoned():
 @pytest.mark.parametrize(
     ("layer", "function", "reason"),
     [
-        (nn.Conv1d(64, 8, 1), lambda self, x: self.layer(x.mT), "read by aten.conv1d"),
+        (nn.Conv1d(64, 8, 1), lambda self, x: self.layer(x.mT), "a float convolution is faster"),
+        (nn.ConvTranspose1d(64, 64, 1), lambda self, x: self.layer(x.mT), "read by aten.conv_transpose1d"),
         (
             nn.Linear(64, 64),
             lambda self, x: self.layer(x) * self.layer.weight.norm(),

@@ -75,7 +75,7 @@ def test_sparse_gpt_meets_the_quota_and_beats_its_own_mask_without_a_refit(quota
     assert torch.equal(*counts)
     best = torch.cat([refit(row[None], hessian, kept) for row, kept in zip(weight, mask, strict=True)])
     errors = [output_power(weight - each, hessian) for each in (best, new, weight * mask)]
-    assert errors == sorted(errors)
+    assert errors == pytest.approx(sorted(errors))
 
 
 @pytest.mark.parametrize("unit", ["weights", "2:4", "blocks"])

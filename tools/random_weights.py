@@ -1,5 +1,7 @@
 """Random quantized and pruned weights, for the tests and the GPU check."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from fxcompress.formats.packing import CPU, pack
 from fxcompress.formats.pruned import FLOAT, compress, format_for, to_panels
 from fxcompress.formats.quantized import Balance, QuantizedWeight, WeightFormat
 from fxcompress.formats.tiles import PANEL
+from fxcompress.formats.windows import Window
 
 
 def random_weight(format: WeightFormat, device: torch.device = CPU) -> QuantizedWeight:
@@ -36,3 +39,21 @@ def random_pruned(
         return to_panels(values), indices, str(sparse), FLOAT
     format = WeightFormat.parse(f"{sparse.rows}x{sparse.slots} {scheme}")
     return pack(round_to_nearest(values, format)), indices, str(sparse), str(format)
+
+
+def random_convolution(
+    window: Window,
+    shape: tuple[int, ...],
+    outputs: int,
+    scheme: str,
+    activations: str,
+    dtype: torch.dtype = torch.float32,
+    is_fused: bool = False,
+) -> tuple[Any, ...]:
+    """The arguments of a quantized convolution. A fused one has a residual and a clamp."""
+    axis = window.channel_axis
+    format = WeightFormat.parse(f"{outputs}x{shape[axis] // window.groups * window.taps} {scheme}")
+    x, bias = torch.randn(shape).to(dtype), torch.randn(outputs).to(dtype)
+    residual = torch.randn(*shape[:axis], outputs, *window.places(shape[axis + 1 :])).to(dtype) if is_fused else None
+    bounds = (0.0, 2.0) if is_fused else (None, None)
+    return x, pack(random_weight(format)), bias, residual, str(window), str(format), activations, *bounds

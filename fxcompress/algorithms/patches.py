@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from fxcompress.formats.windows import Window
 
 _MOST_PATCHES = 1024
 """From one image or signal. Neighbouring ones are much alike."""
@@ -34,19 +35,30 @@ class Geometry(NamedTuple):
     def weight(self, matrices: Tensor, shape: tuple[int, ...]) -> Tensor:
         return (matrices.mT if self.is_transposed else matrices).reshape(shape)
 
+    @property
+    def window(self) -> Window:
+        """A transposed convolution reads one position at a time."""
+        ones, zeros = (1,) * len(self.kernel), (0,) * len(self.kernel)
+        if self.is_transposed:
+            return Window(ones, ones, zeros, zeros, ones, self.groups)
+        window = Window(
+            self.kernel, self.stride, self.padding or zeros, self.padding or zeros, self.dilation, self.groups
+        )
+        if self.padding is not None:
+            return window
+        return window._replace(
+            before=tuple((span - 1) // 2 for span in window.spans), after=tuple(span // 2 for span in window.spans)
+        )
+
     def patches(self, x: Tensor, generator: torch.Generator) -> Tensor:
         """[groups, rows, columns], from a convolution's input."""
-        rank = len(self.kernel)
-        x = x.reshape(-1, *x.shape[-1 - rank :])
-        if not self.is_transposed:
-            spans = [dilation * (size - 1) for size, dilation in zip(self.kernel, self.dilation, strict=True)]
-            same = [(span // 2, span - span // 2) for span in spans]
-            edges = same if self.padding is None else [(each, each) for each in self.padding]
-            x = F.pad(x, [side for pair in reversed(edges) for side in pair])
-            for at, span in enumerate(spans):
-                x = x.unfold(2 + at, span + 1, self.stride[at])[..., :: self.dilation[at]]
-        x = x.movedim(1, 1 + rank)
-        places = x.shape[: 1 + rank]
-        chosen = torch.randperm(math.prod(places), generator=generator)[: _MOST_PATCHES * len(x)]
-        rows = x[torch.unravel_index(chosen.sort().values, places)]
+        rows = some_patches(self.window, x, generator)
         return rows.reshape(len(rows), self.groups, -1).transpose(0, 1)
+
+
+def some_patches(window: Window, x: Tensor, generator: torch.Generator, most: int = _MOST_PATCHES) -> Tensor:
+    """[patches, channels, *kernel]."""
+    x = window.unfolded(x)
+    places = x.shape[: window.channel_axis]
+    chosen = torch.randperm(math.prod(places), generator=generator)[: most * len(x)]
+    return x[torch.unravel_index(chosen.sort().values, places)]

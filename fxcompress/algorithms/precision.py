@@ -1,58 +1,113 @@
-"""Choose for one layer, by measuring its error, how to treat its input.
+"""Quantize one layer by a recipe, and choose by measuring its error how to treat its input.
 
 Most layers take 8-bit activations with one scale per token. In a few, the input has a large offset or outlier
 channels, and that rounding would ruin the model. Those get, in order of cost: a balance, groups, float activations.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcompress.algorithms.rounding import round_to_nearest
-from fxcompress.formats.quantized import ActivationFormat, Balance, QuantizedWeight, WeightFormat, ceil_div
+from fxcompress.algorithms.moments import Moments
+from fxcompress.algorithms.rounding import GridSearch, gptq, round_to_nearest
+from fxcompress.algorithms.scaling import PLAIN, STRENGTHS, Scaling, Strength, gain_for, without_giants
+from fxcompress.algorithms.trials import (
+    FLOAT,
+    MEASURED_OUTPUTS,
+    Trial,
+    fit_balance,
+    informative,
+    measured,
+    measuring_step,
+    relative_error,
+    times,
+)
+from fxcompress.formats.quantized import (
+    SMALLEST_PEAK,
+    ActivationFormat,
+    Balance,
+    QuantizedWeight,
+    WeightFormat,
+    ceil_div,
+)
 
-FLOAT = ActivationFormat(quantized=False)
-
-_MEASURED_OUTPUTS = 512
-_FEWEST_ROWS_TO_BALANCE = 32
-_STRENGTHS = (0.0, 0.25, 0.5)
-"""How far to even out each channel's size in the input and in the weight. 0 only centres; 0.5 makes them equal."""
+_FEWEST_ROWS_TO_SCALE = 32
 _WORTHWHILE = 0.9
 """A balance must bring the error down to this share."""
+_WORTH_A_FOLD = 0.99
+"""The same for gains that cost nothing as the model runs, and for the balance of narrow weights on a CPU."""
 _WORTH_A_STAGE = 0.5
 """The same for float activations, which a GPU would otherwise use with no kernel to prepare them."""
+_FOLDED_GAINS = 1 / 64, 4
+"""They change activations that may be float16."""
 _HIDDEN_SHARE = 1 / 3
 """Noise of this share of the weights' own error raises the total by 5%."""
 _PER_TOKEN_SHARE = 0.7
 """Groups cost little time and float activations a lot, so the step up to groups comes before the tolerance is used."""
 _ACTIVATION_GROUP = 64
+_STATIC_SHARES = {8: (1.0,), 4: (1.0, 0.7, 0.5, 0.35, 0.25)}
+"""Of the largest value seen. At 8 bits, clipping a rare giant would risk more than it gains."""
 
 
-@dataclass(frozen=True)
-class Choice:
+class Recipe(NamedTuple):
+    search: GridSearch = "span"
+    uses_gptq: bool = False
+    scaling: Scaling = "auto"
+    corrects_bias: bool | None = False
+    """None does where the layer has an addend already."""
+    activations: ActivationFormat | None = None
+    """None is the fastest that adds no more than `tolerance` to the error."""
+    tolerance: float = 0
+    is_static: bool = False
+
+
+class Evidence(NamedTuple):
+    """What is known of a layer. Its statistics were taken before `gain` was folded into its input."""
+
+    rows: Tensor | None = None
+    moments: Moments | None = None
+    extremes: Tensor | None = None
+    gain: Tensor | None = None
+    looked_up: bool = False
+    has_bias: bool = False
+    keeps_zeros: bool = False
+
+    def scaled(self, values: Tensor) -> Tensor:
+        return values if self.gain is None else values * self.gain
+
+    @property
+    def inputs(self) -> Tensor | None:
+        return None if self.rows is None else self.scaled(self.rows)
+
+    @property
+    def mean(self) -> Tensor | None:
+        if self.moments is not None:
+            return self.scaled(self.moments.mean(0))
+        has_enough = self.inputs is not None and len(self.inputs) >= _FEWEST_ROWS_TO_SCALE
+        return without_giants(self.inputs).mean(0) if has_enough else None  # type: ignore[arg-type]
+
+    def hessian(self, is_centred: bool) -> Tensor | None:
+        if self.moments is None:
+            return None
+        hessian = self.scaled(self.scaled(self.moments.hessian(0, is_centred)).T)
+        if self.looked_up:  # an embedding wants each value right, as a layer would whose inputs were unrelated
+            hessian.diagonal().add_(hessian.diagonal().median())
+        return hessian
+
+
+class Choice(NamedTuple):
     weight: QuantizedWeight
     activations: ActivationFormat
     error: float
-
-
-def _relative(error: Tensor, signal: Tensor) -> float:
-    """Root mean square over rows, so that a token with huge activations does not hide the others."""
-    power = signal.double().square().sum(1)
-    ratios = error.double().square().sum(1) / (power + 0.01 * power.median()).clamp(min=1e-300)
-    return float(ratios.mean().sqrt())
-
-
-def _informative(outputs: Tensor) -> Tensor:
-    """Outputs less what all tokens share and what all channels share: large offsets that make errors look small."""
-    if min(outputs.shape) < _FEWEST_ROWS_TO_BALANCE // 2:
-        return outputs
-    outputs = outputs - outputs.mean(0)
-    return outputs - outputs.mean(1, keepdim=True)
+    methods: tuple[str, ...] = ()
+    shift: Tensor | None = None
+    """To be added to the bias."""
 
 
 def _is_within(error: float, floor: float, allowed: float) -> bool:
@@ -60,103 +115,127 @@ def _is_within(error: float, floor: float, allowed: float) -> bool:
     return error <= math.hypot(floor, max(allowed, _HIDDEN_SHARE * floor))
 
 
-def _measured_rows(weight: Tensor) -> Tensor:
-    return weight[:: ceil_div(len(weight), _MEASURED_OUTPUTS)].float().contiguous()
-
-
-def _relative_spread(values: Tensor) -> Tensor:
-    """Each column's size against a typical column. Quiet ones count as less quiet: other inputs may wake them."""
-    spread = values.square().mean(0).sqrt()
-    return (spread / spread.median()).nan_to_num(1, posinf=1).clamp(0.25, 1e4)
-
-
-def _fit_balance(weight: Tensor, inputs: Tensor, strength: float) -> Balance:
-    # A few tokens, such as a sequence's first, are hundreds of times longer than the rest. They must not set the fit.
-    lengths = inputs.norm(dim=1, keepdim=True)
-    inputs = inputs * (2 * lengths.median() / lengths).clamp(max=1).nan_to_num(1)
-    centre = inputs.mean(0)
-    gain = (_relative_spread(_measured_rows(weight)) / _relative_spread(inputs - centre)) ** strength
-    return Balance(centre, gain, torch.cat([slab.float() @ centre for slab in weight.split(_MEASURED_OUTPUTS)]))
-
-
-class _Trial:
-    """Measures formats on some of a weight's rows."""
-
-    def __init__(self, weight: Tensor, format: WeightFormat, inputs: Tensor | None, looked_up: bool) -> None:
-        self.weight = _measured_rows(weight)
-        self.quantized = _quantize(self.weight, format, None)
-        self._inputs, self._looked_up = inputs, looked_up
-        if inputs is not None:
-            self._expected = F.linear(inputs, self.weight)
-            self._signal = _informative(self._expected)
-
-    def error(self, activations: ActivationFormat) -> float:
-        errors = []
-        if self._inputs is not None:
-            errors.append(_relative(self.quantized.linear(self._inputs, activations) - self._expected, self._signal))
-        if self._inputs is None or self._looked_up:
-            errors.append(_relative(self.quantized.dequantize() - self.weight, self.weight))
-        return max(errors)
-
-
-def _ladder(format: WeightFormat, tolerance: float, on_gpu: bool) -> list[tuple[ActivationFormat, float]]:
-    """The formats that are faster than float, fastest first, each with the error that it may add."""
-    if on_gpu and (format.bits == 4 or format.groups > 1):  # these meet the tensor cores as 16-bit floats
-        return []
-    if format.fp8:  # its precision does not depend on the scale, so groups would not help
-        return [(ActivationFormat(True, fp8=True), tolerance)]
-    if on_gpu:
-        return [(ActivationFormat(True), tolerance)]
-    grouped = ActivationFormat(True, format.group or _ACTIVATION_GROUP)
-    return [(ActivationFormat(True), _PER_TOKEN_SHARE * tolerance), (grouped, tolerance)]
-
-
-def _quantize(weight: Tensor, format: WeightFormat, balance: Balance | None) -> QuantizedWeight:
-    return round_to_nearest(weight, dataclasses.replace(format, rows=len(weight), balanced=bool(balance)), balance)
-
-
-def _best_strength(trial: _Trial, fitting: Tensor, activations: ActivationFormat, enough: float) -> float | None:
-    """The strength of balance to use, if one is worth its cost. The trial is left with the winner."""
-    bar, best, kept = trial.error(activations), None, trial.quantized
-    if bar <= enough:
-        return None
-    bar *= _WORTHWHILE if activations.quantized else _WORTH_A_STAGE
-    for strength in _STRENGTHS:
-        trial.quantized = _quantize(trial.weight, kept.format, _fit_balance(trial.weight, fitting, strength))
-        if (error := trial.error(activations)) < bar:
-            bar, best, kept = error, strength, trial.quantized
-    trial.quantized = kept
-    return best
-
-
-def quantize_as_told(
-    weight: Tensor, format: WeightFormat, activations: ActivationFormat, inputs: Tensor | None, looked_up: bool
-) -> Choice:
-    """`inputs` are rows that the layer has seen. `looked_up` says that an embedding reads the weight."""
-    error = _Trial(weight, format, inputs, looked_up).error(activations)
-    return Choice(_quantize(weight, format, None), activations, error)
-
-
-def quantize_by_trial(
-    weight: Tensor, format: WeightFormat, tolerance: float, inputs: Tensor | None, looked_up: bool
-) -> Choice:
-    """Use the fastest activations that add no more than `tolerance` to the error."""
-    if inputs is None:
-        return quantize_as_told(weight, format, FLOAT, None, looked_up)
-    ladder, balance = _ladder(format, tolerance, weight.is_cuda), None
-    if len(inputs) < _FEWEST_ROWS_TO_BALANCE:
-        trial = _Trial(weight, format, inputs, looked_up)
+def _ladder(format: WeightFormat, recipe: Recipe, on_gpu: bool) -> list[tuple[ActivationFormat, float]]:
+    """The formats to try, fastest first, each with the error that it may add. A static one has a stand-in range."""
+    per_token, tolerance = ActivationFormat(True, fp8=format.fp8), recipe.tolerance
+    static = [(dataclasses.replace(recipe.activations or per_token, peak=1.0), tolerance)] if recipe.is_static else []
+    if recipe.activations:
+        return static or [(recipe.activations, tolerance)]
+    if on_gpu and (format.bits < 8 or format.groups > 1):  # these meet the tensor cores as 16-bit floats
+        faster = []
+    elif format.fp8 or on_gpu:  # fp8's precision does not depend on the scale, so groups would not help
+        faster = [(per_token, tolerance)]
     else:
-        trial = _Trial(weight, format, inputs[1::2], looked_up)  # judged on rows that the balance was not fitted to
-        fastest = ladder[0] if ladder else (FLOAT, tolerance)
-        if (strength := _best_strength(trial, inputs[0::2], *fastest)) is not None:
-            balance = _fit_balance(weight, inputs, strength)
-    quantized, floor = _quantize(weight, format, balance), trial.error(FLOAT)
-    for activations, allowed in ladder:
-        error = trial.error(activations)
+        grouped = ActivationFormat(True, format.group or _ACTIVATION_GROUP)
+        faster = [(per_token, _PER_TOKEN_SHARE * tolerance), (grouped, tolerance)]
+    return [*static, *faster, (FLOAT, tolerance)]
+
+
+def _measure(
+    trial: Trial, quantized: QuantizedWeight, activations: ActivationFormat, extremes: Tensor | None
+) -> tuple[float, ActivationFormat]:
+    """The error, and the format with its static range filled in. Without a range, it is dynamic."""
+    if activations.peak is None or extremes is None:
+        activations = dataclasses.replace(activations, peak=None)
+        return trial.error(quantized, activations), activations
+    if quantized.balance:
+        extremes = (extremes - quantized.balance.centre) * quantized.balance.gain
+    peaks = (
+        float((extremes.abs().max() * share).clamp(min=SMALLEST_PEAK)) for share in _STATIC_SHARES[activations.bits]
+    )
+    options = (dataclasses.replace(activations, peak=peak) for peak in peaks)
+    return min(((trial.error(quantized, each), each) for each in options), key=lambda option: option[0])
+
+
+def _best_scaling(
+    weight: Tensor,
+    format: WeightFormat,
+    recipe: Recipe,
+    evidence: Evidence,
+    options: Sequence[Callable[[Tensor, Tensor], Balance]],
+    worth: float,
+) -> Balance | None:
+    """Each option fits a balance to a weight and inputs. It is judged on inputs that it was not fitted to."""
+    inputs, extremes = evidence.inputs, None if evidence.extremes is None else evidence.scaled(evidence.extremes)
+    if inputs is None or len(inputs) < _FEWEST_ROWS_TO_SCALE or not options:
+        return None
+    is_mean_free = recipe.uses_gptq or recipe.corrects_bias or (recipe.corrects_bias is None and evidence.has_bias)
+    trial = Trial.of(weight, inputs[1::2], evidence.looked_up, evidence.mean if is_mean_free else None)
+    activations, enough = _ladder(format, recipe, weight.is_cuda)[0]
+
+    def error(balance: Balance | None) -> float:
+        return _measure(trial, trial.rounded(format, balance), activations, extremes)[0]
+
+    if (plain := error(None)) <= enough and recipe.scaling == "auto":
+        return None
+    errors = [error(fit(trial.weight, inputs[0::2])) for fit in options]
+    return options[errors.index(min(errors))](weight, inputs) if min(errors) < worth * plain else None
+
+
+def folded_gain(
+    weights: Sequence[Tensor], format: WeightFormat, recipe: Recipe, evidence: Evidence, ties: Tensor
+) -> Tensor | None:
+    """One gain for layers that share their input, if it is worth folding into what makes that input."""
+    stacked = torch.cat([each[:: ceil_div(sum(map(len, weights)), MEASURED_OUTPUTS)].float() for each in weights])
+
+    def option(strength: Strength) -> Callable[[Tensor, Tensor], Balance]:
+        def fit(weight: Tensor, inputs: Tensor) -> Balance:
+            gain = gain_for(weight, without_giants(inputs), strength, ties).clamp(*_FOLDED_GAINS)
+            return Balance(torch.zeros_like(gain), gain, weight.new_zeros(len(weight)))
+
+        return fit
+
+    balance = _best_scaling(stacked, format, recipe, evidence, [*map(option, STRENGTHS[recipe.scaling])], _WORTH_A_FOLD)
+    return balance and balance.gain
+
+
+def _balance(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Evidence) -> Balance | None:
+    strengths = STRENGTHS[recipe.scaling]
+    options = [functools.partial(fit_balance, strength=each) for each in ([PLAIN, *strengths] if strengths else ())]
+    if not _ladder(format, recipe, weight.is_cuda)[0][0].quantized and recipe.scaling == "auto":
+        worth = _WORTH_A_STAGE
+    else:
+        is_the_only_scaling = evidence.gain is None and (recipe.uses_gptq or recipe.scaling != "auto")
+        worth = _WORTH_A_FOLD if is_the_only_scaling else _WORTHWHILE
+    return _best_scaling(weight, format, recipe, evidence, options, worth)
+
+
+def _mean_error(weight: Tensor, quantized: QuantizedWeight, mean: Tensor) -> Tensor:
+    parts = (quantized.rows(start, start + MEASURED_OUTPUTS) for start in range(0, len(weight), MEASURED_OUTPUTS))
+    return times(weight, mean) - torch.cat([part.linear(mean, FLOAT) for part in parts])
+
+
+def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Evidence) -> Choice:
+    balance = _balance(weight, format, recipe, evidence)
+    format = dataclasses.replace(format, balanced=balance is not None)
+    corrects = (evidence.has_bias or format.balanced) if recipe.corrects_bias is None else recipe.corrects_bias
+    mean, hessian = evidence.mean if corrects else None, evidence.hessian(corrects or format.balanced)
+    methods: list[str] = [] if recipe.search == "span" else [recipe.search]
+    if recipe.uses_gptq and hessian is not None:
+        quantized, methods = (
+            gptq(weight, format, hessian, balance, recipe.search, evidence.keeps_zeros),
+            ["gptq", *methods],
+        )
+    else:
+        importance = None if hessian is None else hessian.diagonal()
+        quantized = round_to_nearest(weight, format, balance, recipe.search, importance)
+    trial, part = (
+        Trial.of(weight, evidence.inputs, evidence.looked_up, mean),
+        quantized.rows(step=measuring_step(quantized.codes)),
+    )
+    ladder, floor = _ladder(format, recipe, weight.is_cuda), trial.error(part, FLOAT)
+    extremes = None if evidence.extremes is None else evidence.scaled(evidence.extremes)
+    for rung, allowed in ladder[-1:] if trial.inputs is None else ladder:
+        error, activations = _measure(trial, part, rung, extremes)
         if _is_within(error, floor, allowed):
-            return Choice(quantized, activations, error)
-    return Choice(quantized, FLOAT, floor)
+            break
+    if mean is None:
+        return Choice(quantized, activations, error, tuple(methods))
+    choice = Choice(quantized, activations, error, (*methods, "bias correction"), _mean_error(weight, quantized, mean))
+    if balance is None:
+        return choice
+    balance.shift.add_(choice.shift)  # type: ignore[arg-type]
+    return choice._replace(shift=None)
 
 
 def quantize_kept(
@@ -164,20 +243,24 @@ def quantize_kept(
     format: WeightFormat,
     spread: Callable[[Tensor], Tensor],
     ladder: Sequence[ActivationFormat],
-    tolerance: float,
+    recipe: Recipe,
     inputs: Tensor | None,
     pruning_error: float,
 ) -> Choice:
     """For the values of a pruned weight, of which `spread` makes the dense one. The ladder's last step always does."""
-    tolerance = max(tolerance, _HIDDEN_SHARE * pruning_error)
-    quantized = round_to_nearest(values, format)
-    weight, rounded = (_measured_rows(spread(each)) for each in (values, quantized.dequantize()))
+    tolerance, methods = (
+        max(recipe.tolerance, _HIDDEN_SHARE * pruning_error),
+        (recipe.search,) * (recipe.search != "span"),
+    )
+    quantized = round_to_nearest(values, format, search=recipe.search)
+    weight, rounded = (measured(spread(each)).float() for each in (values, quantized.dequantize()))
     if inputs is None:
-        return Choice(quantized, ladder[-1], _relative(rounded - weight, weight))
+        return Choice(quantized, ladder[-1], relative_error(rounded - weight, weight), methods)
     expected = F.linear(inputs, weight)
     floor, *errors = (
-        _relative(F.linear(each.round(inputs), rounded) - expected, _informative(expected)) for each in (FLOAT, *ladder)
+        relative_error(F.linear(each.round(inputs), rounded) - expected, informative(expected))
+        for each in (FLOAT, *ladder)
     )
     passing = (at for at, error in enumerate(errors) if _is_within(error, floor, tolerance))
     chosen = next(passing, -1)
-    return Choice(quantized, ladder[chosen], errors[chosen])
+    return Choice(quantized, ladder[chosen], errors[chosen], methods)

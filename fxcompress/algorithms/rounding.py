@@ -1,48 +1,105 @@
-"""Round a weight to the nearest point of its grid."""
+"""Round a weight to a grid: each value to the nearest point, or by GPTQ."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxcompress.formats.quantized import FP8, FP8_LIMIT, Balance, QuantizedWeight, WeightFormat, in_groups
+from fxcompress.algorithms.compensation import compensation_for, sweep
+from fxcompress.algorithms.grids import Grid, clipped_grid, hqq_grid, spanning_grid
+from fxcompress.formats.quantized import Balance, QuantizedWeight, WeightFormat, in_groups
 
-_SLAB = 1 << 19
+_SLAB, _GPTQ_SLAB = 1 << 17, 1 << 24
 """Elements rounded at a time: the temporaries stay in the cache, and never double the model's memory."""
 
-
-def _stored_scale(step: Tensor) -> Tensor:
-    """The next bfloat16 up, so that the grid still spans its group."""
-    bits = step.clamp(min=torch.finfo(torch.float32).tiny).view(torch.int32)
-    return ((bits + 0xFFFF) & ~0xFFFF).view(torch.float32)
+GridSearch = Literal["span", "clip", "hqq"]
 
 
-def _grid(groups: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
-    """The scale and zero of each group. Every grid holds zero exactly."""
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-    if format.fp8:
-        return _stored_scale(torch.maximum(high, -low) / FP8_LIMIT), torch.zeros_like(high)
-    if format.symmetric:
-        scales = _stored_scale(torch.maximum(high / (format.midpoint - 1), low / -format.midpoint))
-        return scales, torch.full_like(scales, format.midpoint)
-    steps = 2 * format.midpoint - 1
-    scales = _stored_scale((high / 2 - low / 2) / (steps / 2))
-    return scales, (-low / scales).round()
+def _fit(groups: Tensor, format: WeightFormat, search: GridSearch, importance: Tensor) -> Grid:
+    if search == "hqq":
+        return hqq_grid(groups, format, importance)
+    # With so few levels, a grid that spans the range would be no use.
+    if search == "clip" or format.binary or format.ternary:
+        return clipped_grid(groups, format, importance)
+    return spanning_grid(groups, format)
 
 
-def round_to_nearest(weight: Tensor, format: WeightFormat, balance: Balance | None = None) -> QuantizedWeight:
-    """No value moves by more than half a step of its grid."""
+class _Rounded(NamedTuple):
+    grid: Grid
+    codes: Tensor
+
+
+def _by_slabs(
+    weight: Tensor, format: WeightFormat, balance: Balance | None, size: int, round_slab: Callable[[Tensor], _Rounded]
+) -> QuantizedWeight:
     codes = weight.new_empty(format.rows, format.columns, dtype=torch.uint8)
     scales = weight.new_empty(format.rows, format.groups, dtype=torch.bfloat16)
     zeros = weight.new_empty(format.rows, format.groups, dtype=torch.uint8)
-    height = max(1, _SLAB // format.columns)
+    height = max(1, size // format.columns)
     for start in range(0, format.rows, height):
         rows = slice(start, start + height)
         slab = weight[rows].float().contiguous()
-        groups = in_groups(slab if balance is None else slab / balance.gain, format.group_width)
-        scale, zero = _grid(groups, format)
-        scaled = groups / scale[..., None]
-        if format.fp8:
-            rounded = scaled.to(FP8).view(torch.uint8)
-        else:
-            rounded = scaled.round_().add_(zero[..., None]).clamp_(0, 2 * format.midpoint - 1)
-        codes[rows], scales[rows], zeros[rows] = rounded.flatten(1)[:, : format.columns], scale, zero
+        grid, rounded = round_slab(slab if balance is None else slab / balance.gain)
+        codes[rows], scales[rows], zeros[rows] = rounded[:, : format.columns], grid.scales[..., 0], grid.zeros[..., 0]
     return QuantizedWeight(format, codes, scales, None if format.symmetric else zeros, balance)
+
+
+def _grouped_importance(importance: Tensor, format: WeightFormat) -> Tensor:
+    """In a range in which sums stay finite. The padding of a ragged group has none."""
+    return in_groups((importance / importance.max()).nan_to_num(1).clamp(min=1e-12), format.group_width)
+
+
+def round_to_nearest(
+    weight: Tensor,
+    format: WeightFormat,
+    balance: Balance | None = None,
+    search: GridSearch = "span",
+    importance: Tensor | None = None,
+) -> QuantizedWeight:
+    """`importance` is what a squared error in each column of the weight costs."""
+    importance = weight.new_ones(format.columns, dtype=torch.float32) if importance is None else importance
+    grouped = _grouped_importance(importance if balance is None else importance * balance.gain**2, format)
+
+    def round_slab(slab: Tensor) -> _Rounded:
+        groups = in_groups(slab, format.group_width)
+        grid = _fit(groups, format, search, grouped)
+        return _Rounded(grid, grid.codes(grid.levels(groups)).flatten(1))
+
+    return _by_slabs(weight, format, balance, _SLAB, round_slab)
+
+
+def gptq(
+    weight: Tensor,
+    format: WeightFormat,
+    hessian: Tensor,
+    balance: Balance | None = None,
+    search: GridSearch = "span",
+    keeps_zeros: bool = False,
+) -> QuantizedWeight:
+    """Frantar and others, 2022, with the loudest inputs first. Groups stay runs of neighbours."""
+    if balance is not None:
+        hessian = hessian * balance.gain * balance.gain[:, None]
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    shares, costs = compensation_for(hessian[order][:, order])
+    back, groups_of = order.argsort(), (order // format.group_width).tolist()
+    importance = _grouped_importance(costs[back], format)
+
+    def round_slab(slab: Tensor) -> _Rounded:
+        parts = slab.split(max(1, _SLAB // format.columns))
+        fits = [_fit(in_groups(part, format.group_width), format, search, importance) for part in parts]
+        grid = Grid(format, torch.cat([each.scales for each in fits]), torch.cat([each.zeros for each in fits]))
+        scales, zeros = (each[..., 0].T.contiguous() for each in grid[1:])
+        by_group = [Grid(format, *pair) for pair in zip(scales, zeros, strict=True)]
+        columns = slab.T[order]
+        is_kept = columns != 0
+
+        def error_of(at: int, _: Tensor) -> Tensor:
+            own, values = by_group[groups_of[at]], columns[at]
+            levels = own.levels(values)
+            return values.addcmul(levels * is_kept[at] if keeps_zeros else levels, own.scales, value=-1)
+
+        sweep(columns, shares, error_of)
+        return _Rounded(grid, grid.codes(grid.levels(in_groups(columns[back].T, format.group_width))).flatten(1))
+
+    return _by_slabs(weight, format, balance, _GPTQ_SLAB, round_slab)

@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxcompress.algorithms.compensation import SPAN, compensation_for, sweep
 from fxcompress.formats.quantized import ceil_div, round_up
-
-_SPAN = 128
-"""Columns that SparseGPT settles before it passes their errors on to the rest."""
 
 
 class Quota(NamedTuple):
@@ -56,32 +54,25 @@ def wanda_scores(weight: Tensor, hessian: Tensor) -> Tensor:
 
 def sparse_gpt(weight: Tensor, hessian: Tensor, quota: Quota) -> tuple[Tensor, Tensor]:
     """Frantar and Alistarh, 2023: the later columns make up for what each column loses. The weight and its mask."""
-    spread = hessian.diagonal().sqrt()
-    # The upper Cholesky factor of the inverse is the inverse of the factor that starts from the last column.
-    reversed_factor = torch.linalg.cholesky((hessian / spread / spread[:, None]).flip(0, 1)).flip(0, 1)
-    identity = torch.eye(len(spread), device=spread.device)
-    factor = torch.linalg.solve_triangular(reversed_factor, identity, upper=True).contiguous()
-    columns, pivots = (weight * spread).T.contiguous(), factor.diagonal()
+    shares, costs = compensation_for(hessian)
+    columns = weight.T.clone(memory_format=torch.contiguous_format)
     is_kept = torch.empty_like(columns, dtype=torch.bool)
-    (height, width), span = quota.block, round_up(_SPAN, quota.window or quota.block[1])
+    (height, width), span = quota.block, round_up(SPAN, quota.window or quota.block[1])
     left = torch.full([ceil_div(len(weight), height)], quota.kept, device=weight.device)
 
-    def scores(start: int, stop: int | None) -> Tensor:
-        return (columns[start:stop] / pivots[start:stop, None]).square_().T
+    def scores(values: Tensor, start: int) -> Tensor:
+        return (values.square() * costs[start : start + len(values), None]).T
 
-    for start in range(0, len(columns), span):
-        stop = min(start + span, len(columns))
-        if quota.window is None:  # these columns compete with all later ones for what is left of the quota
-            blocks = _best(block_sums(scores(start, None), quota.block), left)[:, : span // width]
-            is_kept[start:stop], left = (
-                _spread(blocks, quota.block, columns[start:stop].T.shape).T,
-                left - blocks.sum(1),
-            )
-        errors = torch.empty_like(columns[start:stop])
-        for at in range(start, stop):
-            if quota.window and at % quota.window == 0:
-                is_kept[at : at + quota.window] = _best(scores(at, at + quota.window), quota.kept).T
-            errors[at - start] = columns[at].masked_fill(is_kept[at], 0) / pivots[at]
-            columns[at:stop].addr_(factor[at, at:stop], errors[at - start], alpha=-1)
-        columns[stop:].addmm_(factor[start:stop, stop:].T, errors, alpha=-1)
-    return columns.masked_fill_(~is_kept, 0).T / spread, is_kept.T
+    def error_of(at: int, errors: Tensor) -> Tensor:
+        if quota.window and at % quota.window == 0:
+            window = columns[at : at + quota.window].clone()
+            window[1:].addmm_(shares[at - len(errors) : at, at + 1 : at + quota.window].T, errors, alpha=-1)
+            is_kept[at : at + quota.window] = _best(scores(window, at), quota.kept).T
+        elif not quota.window and not len(errors):  # these columns compete with all later ones for what is left
+            blocks = _best(block_sums(scores(columns[at:], at), quota.block), left)[:, : span // width]
+            is_kept[at : at + span] = _spread(blocks, quota.block, columns[at : at + span].T.shape).T
+            left.sub_(blocks.sum(1))
+        return columns[at].masked_fill(is_kept[at], 0)
+
+    sweep(columns, shares, error_of, span)
+    return columns.T, is_kept.T

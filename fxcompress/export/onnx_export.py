@@ -27,6 +27,7 @@ from fxcompress.graph.signature import Signature
 from fxcompress.graph.tracing import copies
 from fxcompress.kernels.attention_call import AttentionCall
 from fxcompress.module import TRACING, CompiledModule
+from fxcompress.passes.packed import ROUNDING_INPUTS
 from fxcompress.placement import placed
 from fxcompress.report import human_bytes
 
@@ -71,7 +72,7 @@ def _without_bfloat16(program: Program) -> Program:
 
 def _with_float_activations(module: GraphModule) -> GraphModule:
     def edit(node: Node) -> None:
-        if node.target in (kernels.quantized_linear, kernels.pruned_linear):
+        if node.target in ROUNDING_INPUTS:
             set_argument(node, "activations", "float")
 
     return edited_copy(module, edit, attributes(module))

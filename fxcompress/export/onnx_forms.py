@@ -1,5 +1,6 @@
 """The quantized and pruned ops in standard ONNX, with their weights still packed."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fxcompress import kernels
 from fxcompress.formats.packing import unpack
-from fxcompress.formats.portable import to_parts, two_to_a_byte
+from fxcompress.formats.portable import Digits, digits_of, to_parts
 from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import (
     FP8,
@@ -20,13 +21,13 @@ from fxcompress.formats.quantized import (
     WeightFormat,
 )
 from fxcompress.formats.tiles import PANEL
+from fxcompress.formats.windows import Window
 from fxcompress.kernels.pruned_call import Formats
 
 OPSET = 21
 """The first with 4-bit types and blocked DequantizeLinear."""
 
 _FLOAT, _UINT8, _INT64 = ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.INT64
-_INT8_PER_TOKEN = ActivationFormat(quantized=True)
 _LONGEST_EXACT_SUM = 2**31 // 255**2
 """Columns for which MatMulInteger's 32-bit sum of two uint8 factors cannot overflow."""
 
@@ -34,9 +35,14 @@ _LONGEST_EXACT_SUM = 2**31 // 255**2
 def _constant(tensor: Tensor, bits: int | None = None) -> Any:
     """Narrow types are stored as they are. `bits` of 4 packs byte codes into ONNX's uint4."""
     if bits == 4:
-        packed = two_to_a_byte(tensor.flatten()).numpy()
+        packed = Digits("codes", 16).packed(tensor.flatten()).numpy()
         return op.Constant(value=ir.PackedTensor(packed, ir.DataType.UINT4, shape=list(tensor.shape)))
     return op.Constant(value=ir.tensor(tensor.contiguous()))
+
+
+def _filled(tensor: Tensor) -> Any:
+    """For one whose values are all the same."""
+    return op.Expand(_constant(tensor.flatten()[0]), list(tensor.shape))
 
 
 def _number(value: float) -> Any:
@@ -71,8 +77,11 @@ def _ungrouped(groups: Any, width: int, group: int) -> Any:
 
 def _quantize_rows(values: Any, format: ActivationFormat) -> tuple[Any, Any]:
     """Float codes and scales along the last axis."""
-    peak = op.Max(op.ReduceMax(op.Abs(values), [-1]), _number(SMALLEST_PEAK))
-    scaled = op.Mul(values, op.Div(_number(format.limit), peak))
+    if format.peak is None:
+        peak, clipped = op.Max(op.ReduceMax(op.Abs(values), [-1]), _number(SMALLEST_PEAK)), values
+    else:
+        peak, clipped = _number(format.peak), op.Clip(values, _number(-format.peak), _number(format.peak))
+    scaled = op.Mul(clipped, op.Div(_number(format.limit), peak))
     codes = op.Cast(op.Cast(scaled, to=ir.DataType.FLOAT8E4M3FN), to=_FLOAT) if format.fp8 else op.Round(scaled)
     total = op.ReduceSum(values, [-1])  # ReduceMax may lose a NaN
     return codes, op.Add(op.Div(peak, _number(format.limit)), op.Sub(total, total))
@@ -84,40 +93,51 @@ class _Weight:
     def __init__(self, weight: QuantizedWeight, is_table: bool) -> None:
         self.format = format = weight.format
         self.balance = [_constant(part) for part in weight.balance or ()]
-        self._is_table = is_table
+        self._is_table = is_table = is_table or format.bits < 4  # ONNX has no types for those
         # ONNX Runtime's default zero is not the midpoint for unsigned codes, so zeros are always given.
         zeros = weight.all_zeros()
         if is_table:
-            self._codes, self._scales, self._zeros = map(_constant, (to_parts(weight)["codes"], weight.scales, zeros))
+            parts = to_parts(weight)
+            self._digits = {digits: _constant(parts[digits.name]) for digits in digits_of(format)}
+            self._scales, self._zeros = (
+                _constant(weight.scales),
+                _constant(zeros) if weight.zeros is not None else _filled(zeros),
+            )
         else:
             dtype = FP8 if format.fp8 else torch.uint8
             self._codes, self._zeros = (_constant(part.view(dtype).T, format.bits) for part in (weight.codes, zeros))
             self._scales = _constant(weight.scales.T)
 
-    def _unpacked(self, rows: Any) -> Any:
+    def _unpacked(self, indices: Any = None) -> Any:
         """Rows of a table, a code to an element."""
-        if self.format.fp8:  # Gather takes no fp8, so the table holds bytes
-            values = _constant(torch.arange(256, dtype=torch.uint8).view(FP8).float())
-            return op.Gather(values, op.Cast(rows, to=ir.DataType.INT32))
-        if self.format.bits == 8:
-            return rows
-        shifts, mask = (_constant(torch.tensor(numbers, dtype=torch.uint8)) for numbers in ([0, 4], 15))
-        pairs = op.BitwiseAnd(op.BitShift(op.Unsqueeze(rows, [-1]), shifts, direction="RIGHT"), mask)
-        return _ungrouped(pairs, self.format.columns, 2)
+        parts = []
+        for digits, stored in self._digits.items():
+            rows = stored if indices is None else op.Gather(stored, indices)
+            if self.format.fp8:  # Gather takes no fp8, so the table holds bytes
+                values = _constant(torch.arange(256, dtype=torch.uint8).view(FP8).float())
+                return op.Gather(values, op.Cast(rows, to=ir.DataType.INT32))
+            if self.format.bits == 8:
+                return rows
+            powers, radix, unit = (
+                _constant(torch.tensor(each, dtype=torch.int32)) for each in (digits.powers, *digits[1:])
+            )
+            each = op.Mod(op.Div(op.Unsqueeze(op.Cast(rows, to=ir.DataType.INT32), [-1]), powers), radix)
+            parts.append(_ungrouped(op.Mul(each, unit), self.format.columns, len(digits.powers)))
+        return op.Cast(functools.reduce(op.Add, parts), to=_UINT8)
 
     def by_column(self) -> tuple[Any, Any, Any]:
         """Codes [columns, rows], and float32 scales and zeros [groups, rows]. A runtime folds this at load."""
-        parts = self._codes, op.Cast(self._scales, to=_FLOAT), self._zeros
-        if self._is_table:
-            codes, scales, zeros = (op.Transpose(part, perm=[1, 0]) for part in (self._unpacked(parts[0]), *parts[1:]))
-            if self.format.fp8:
-                codes, zeros = (op.Cast(part, to=ir.DataType.FLOAT8E4M3FN) for part in (codes, zeros))
-            return codes, scales, zeros
-        return parts
+        parts = op.Cast(self._scales, to=_FLOAT), self._zeros
+        if not self._is_table:
+            return self._codes, *parts
+        codes, scales, zeros = (op.Transpose(part, perm=[1, 0]) for part in (self._unpacked(), *parts))
+        if self.format.fp8:
+            codes, zeros = (op.Cast(part, to=ir.DataType.FLOAT8E4M3FN) for part in (codes, zeros))
+        return codes, scales, zeros
 
     def gather(self, indices: Any) -> Any:
         width, group = self.format.columns, self.format.group_width
-        codes = op.Cast(self._unpacked(op.Gather(self._codes, indices)), to=_FLOAT)
+        codes = op.Cast(self._unpacked(indices), to=_FLOAT)
         scales, zeros = (
             op.Unsqueeze(op.Cast(op.Gather(part, indices), to=_FLOAT), [-1]) for part in (self._scales, self._zeros)
         )
@@ -125,10 +145,10 @@ class _Weight:
         return op.Mul(values, self.balance[1]) if self.balance else values
 
 
-def _integer_product(x: Any, weight: _Weight) -> Any:
+def _integer_product(x: Any, weight: _Weight, activations: ActivationFormat) -> Any:
     # Both factors are unsigned: ONNX Runtime's uint8 x int8 kernel saturates on processors without VNNI.
     codes, scales, zeros = weight.by_column()
-    inputs, input_scales = _quantize_rows(x, _INT8_PER_TOKEN)
+    inputs, input_scales = _quantize_rows(x, activations)
     unsigned = op.Cast(op.Add(inputs, _number(128)), to=_UINT8)
     sums = op.MatMulInteger(unsigned, codes, _constant(torch.tensor(128, dtype=torch.uint8)), op.Squeeze(zeros, [0]))
     return op.Mul(op.Mul(op.Cast(sums, to=_FLOAT), op.Squeeze(scales, [0])), input_scales)
@@ -182,10 +202,38 @@ def translations(tensors: Mapping[str, Tensor], tables: set[str]) -> dict[Any, C
         if found.balance:
             x = op.Mul(op.Sub(x, found.balance[0]), found.balance[1])
         per_channel = found.format.bits == 8 and found.format.groups == 1 and found.format.columns <= _LONGEST_EXACT_SUM
-        is_integer = per_channel and rounding == _INT8_PER_TOKEN
-        result = _integer_product(x, found) if is_integer else _float_product(x, found, rounding)
+        is_integer = per_channel and rounding.quantized and not rounding.fp8 and not rounding.group
+        result = _integer_product(x, found, rounding) if is_integer else _float_product(x, found, rounding)
         for addend in [*found.balance[2:], *([] if bias is None else [op.Cast(bias, to=_FLOAT)])]:
             result = op.Add(result, addend)
+        return _narrow(result, dtype)
+
+    def convolution(
+        x: Any, weight: Any, bias: Any, residual: Any, window: str, format: str, activations: str, low: Any, high: Any
+    ) -> Any:
+        """ONNX's own Conv takes the inputs unrounded. To round each patch, a graph would have to copy them all out."""
+        found, (kernel, stride, before, after, dilation, groups), dtype = (
+            find(weight, format),
+            Window.parse(window),
+            x.dtype,
+        )
+        matrix, addends = (
+            found.gather(op.Range(0, found.format.rows, 1)),
+            [] if bias is None else [op.Cast(bias, to=_FLOAT)],
+        )
+        if found.balance:
+            addends.append(op.Sub(found.balance[2], op.MatMul(matrix, found.balance[0])))
+        axes = len(kernel) + 1
+        filters = op.Transpose(op.Reshape(matrix, [found.format.rows, *kernel, -1]), perm=[0, axes, *range(1, axes)])
+        is_batched, x = len(x.shape) > axes, op.Cast(x, to=_FLOAT)
+        settings = {"strides": stride, "pads": before + after, "dilations": dilation, "group": groups}
+        addend = functools.reduce(op.Add, addends) if addends else None
+        result = op.Conv(x if is_batched else op.Unsqueeze(x, [0]), filters, addend, kernel_shape=kernel, **settings)
+        result = result if is_batched else op.Squeeze(result, [0])
+        result = result if residual is None else op.Add(result, op.Cast(residual, to=_FLOAT))
+        if (low, high) != (None, None):
+            bounds = (None if each is None else _number(float(each)) for each in (low, high))
+            result = op.Relu(result) if (low, high) == (0, None) else op.Clip(result, *bounds)
         return _narrow(result, dtype)
 
     def embedding(indices: Any, weight: Any, format: str, dtype: int) -> Any:
@@ -201,4 +249,9 @@ def translations(tensors: Mapping[str, Tensor], tables: set[str]) -> dict[Any, C
         result = _pruned_product(op.Cast(x, to=_FLOAT), values, indices, formats)
         return _narrow(result if bias is None else op.Add(result, op.Cast(bias, to=_FLOAT)), x.dtype)
 
-    return {kernels.quantized_linear: linear, kernels.quantized_embedding: embedding, kernels.pruned_linear: pruned}
+    return {
+        kernels.quantized_linear: linear,
+        kernels.quantized_convolution: convolution,
+        kernels.quantized_embedding: embedding,
+        kernels.pruned_linear: pruned,
+    }

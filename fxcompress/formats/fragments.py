@@ -1,27 +1,29 @@
 """The layout in GPU memory: a quantized weight as one int32 tensor, in the order that tensor cores read it.
 
-Codes are stored row by row. 8-bit integers are signed, so that they can enter a tensor core as they are. 4-bit codes
-take 4 words for each 32 columns: column 8 * step + 2 * word + half is in nibble `step` of that word's low or high 16
-bits. One shift and mask then gives a pair of neighbours, and a word is just what one thread of a matrix instruction
-holds.
+Codes are stored row by row. 8-bit integers are signed, so that they can enter a tensor core as they are. Narrower codes
+are stored by plane, in chunks of 4 words: column 8 * step + 2 * word + half is in field `step` of that word's low or
+high 16 bits. One shift and mask then gives a pair of neighbours, and a word is just what one thread of a matrix
+instruction holds.
 
-Then come the shift of each step; a grid word for each [group, row], with a bfloat16 scale above the zero; a float32
-factor for each row, which completes its scales; and the balance. Any bytes of the right length are safe to hand to a
-kernel.
+Then come the shifts of each plane's steps; a grid word for each [group, row], with a bfloat16 scale above the zero; a
+float32 factor for each row, which completes its scales; and the balance. Any bytes of the right length are safe to hand
+to a kernel.
 """
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fxcompress.formats.quantized import GROUP_MULTIPLE, Balance, QuantizedWeight, WeightFormat, round_up
+from fxcompress.formats.bit_fields import CHUNK, planes
+from fxcompress.formats.quantized import GROUP_MULTIPLE, Balance, QuantizedWeight, WeightFormat, in_groups, round_up
 
-CHUNK = 32
-_STEPS = 4
+HALF = 16
+"""Bits in half a word, and words of shifts for a plane."""
+
 _VECTOR = 4
 """Words in the widest load. The tensor is [vectors, 4], so that it is never taken for another layout."""
 
@@ -38,11 +40,13 @@ class FragmentLayout(NamedTuple):
     fp8: bool
     symmetric: bool
     balanced: bool
+    midpoint: int
     groups: int
     group: int
     input_columns: int
     """Columns, padded so that each token's inputs start on a 16-byte boundary."""
     row_words: int
+    first_plane_words: int
     shifts: int
     grid: int
     factors: int
@@ -59,12 +63,13 @@ class FragmentLayout(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def layout_of(format: WeightFormat) -> FragmentLayout:
     rows, columns = format.rows, format.columns
-    row_words = round_up(columns, CHUNK) * format.bits // 32
-    sizes = [rows * row_words, _STEPS, rows * format.groups, rows]
+    words = [round_up(columns, max(CHUNK, 8 * HALF // width)) * width // 32 for width, _ in planes(format.bits)]
+    sizes = [rows * sum(words), HALF * len(words), rows * format.groups, rows]
     sizes += [count * format.balanced for count in (columns, columns, rows)]
     offsets = itertools.accumulate(round_up(size, _VECTOR) for size in sizes)
-    coding = format.bits, format.fp8, format.symmetric, format.balanced, format.groups, format.group_width
-    return FragmentLayout(rows, columns, *coding, round_up(columns, GROUP_MULTIPLE), row_words, *offsets)
+    coding = format.bits, format.fp8, format.symmetric, format.balanced, format.midpoint
+    widths = format.group_width, round_up(columns, GROUP_MULTIPLE), sum(words), words[0]
+    return FragmentLayout(rows, columns, *coding, format.groups, *widths, *offsets)
 
 
 def _sign_flip(format: WeightFormat) -> int:
@@ -93,16 +98,25 @@ def _row_factors(scales: Tensor) -> Tensor:
     return (powers * 2.0 ** (1 - _LARGEST_SCALE_EXPONENT)).clamp(min=torch.finfo(torch.float32).tiny)
 
 
+def _planes(stored: Tensor, layout: FragmentLayout) -> Iterator[tuple[Tensor, int, int]]:
+    """Each plane's bytes as [rows, chunks, column of a step, byte], with the width and place of its bits."""
+    parts = stored.tensor_split([4 * layout.first_plane_words], dim=1)
+    for part, (width, place) in zip(parts, planes(layout.bits), strict=False):
+        yield part.unflatten(1, (-1, 8, 2)), width, place
+
+
 def pack(weight: QuantizedWeight) -> Tensor:
     format, layout = weight.format, layout_of(weight.format)
     packed = weight.codes.new_zeros(layout.shape, dtype=torch.int32)
     stored, grid, factors, balance = _sections(packed, layout)
-    codes = F.pad(weight.codes ^ _sign_flip(format), (0, -format.columns % CHUNK))
-    if format.bits == 4:
-        steps = codes.reshape(-1, _STEPS, 8).transpose(1, 2)
-        codes = steps[..., 0::2] | (steps[..., 1::2] << 4)
-    stored.view(codes.shape).copy_(codes)
-    packed.flatten()[layout.shifts : layout.grid] = 4 * torch.arange(_STEPS, device=packed.device)
+    shifts = packed.flatten()[layout.shifts : layout.grid].view(-1, HALF)
+    if format.bits == 8:
+        stored[:, : format.columns] = weight.codes ^ _sign_flip(format)
+    for number, (plane, width, place) in enumerate(_planes(stored, layout) if format.bits < 8 else ()):
+        fields = in_groups((weight.codes >> place) & ((1 << width) - 1), 8 * HALF // width)
+        for position, field in enumerate(fields.unflatten(2, (2, -1, 8)).transpose(2, 4).unbind(3)):
+            plane |= field << (width * position)
+        shifts[number] = width * torch.arange(HALF, device=packed.device)
     factors.copy_(_row_factors(weight.scales.float()))
     grid[..., 0] = weight.all_zeros()
     grid[..., 1] = (weight.scales / factors[:, None]).nan_to_num(1).bfloat16().view(torch.int16)
@@ -113,9 +127,11 @@ def pack(weight: QuantizedWeight) -> Tensor:
 
 def unpack(packed: Tensor, format: WeightFormat) -> QuantizedWeight:
     codes, grid, factors, balance = _sections(packed, layout_of(format))
-    if format.bits == 4:
-        steps = torch.stack([codes & 0xF, codes >> 4], dim=2).view(-1, 8, _STEPS)
-        codes = steps.transpose(1, 2).reshape(format.rows, -1)
+    if format.bits < 8:
+        stored, codes = codes, codes.new_zeros(format.rows, format.columns)
+        for plane, width, place in _planes(stored, layout_of(format)):
+            fields = torch.stack([(plane >> start) & ((1 << width) - 1) for start in range(0, 8, width)], dim=3)
+            codes |= fields.transpose(2, 4).flatten(1)[:, : format.columns] << place
     return QuantizedWeight(
         format,
         codes[:, : format.columns] ^ _sign_flip(format),

@@ -2,12 +2,14 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fxcompress.formats.bit_fields import CHUNK
 
 GROUP_MULTIPLE = 16
 """Groups hold whole vectors on every instruction set."""
@@ -15,8 +17,8 @@ GROUP_MULTIPLE = 16
 LARGEST_GROUP = 1 << 16
 """Columns whose products fit a 32-bit sum: 65,536 * 255 * 127 is below 2 ** 31."""
 
-INT8_LIMIT = 127
-"""Activation codes lie in [-127, 127], so that a code can be negated."""
+WIDTHS = 1, 2, 3, 4, 8
+BITS_OF_TYPE = {"fp8": 8, "ternary": 2, "binary": 1}
 
 FP8 = torch.float8_e4m3fn
 FP8_LIMIT = 448
@@ -46,6 +48,11 @@ def _check_group(group: int | None) -> None:
         raise ValueError(f"a group must be a multiple of {GROUP_MULTIPLE} up to {LARGEST_GROUP}, not {group}")
 
 
+def _check_narrow_group(group: int | None, bits: int) -> None:
+    if bits < 4 and group and group % CHUNK:
+        raise ValueError(f"with fewer than 4 bits to a weight, a group must be a multiple of {CHUNK}, not {group}")
+
+
 def _grouped(number: str, group: int | None) -> str:
     return f"{number}/{group}" if group else number
 
@@ -64,28 +71,41 @@ class WeightFormat:
     """Whether a `Balance` comes with the codes."""
     fp8: bool = False
     """Whether the codes are e4m3 floats, not integers."""
+    ternary: bool = False
 
     def __post_init__(self) -> None:
-        if self.bits not in (4, 8):
-            raise ValueError(f"weights have 4 or 8 bits, not {self.bits}")
+        if self.bits not in WIDTHS:
+            raise ValueError(f"weights have 1, 2, 3, 4 or 8 bits, not {self.bits}")
+        if self.ternary and (self.bits != 2 or not self.symmetric):
+            raise ValueError("ternary weights have 2 bits and are symmetric")
+        if self.binary and not self.symmetric:
+            raise ValueError("binary weights are symmetric")
         if self.fp8 and (self.bits != 8 or not self.symmetric):
             raise ValueError("fp8 weights have 8 bits and are symmetric")
         _check_group(self.group)
+        _check_narrow_group(self.group, self.bits)
 
     @classmethod
     @functools.lru_cache(maxsize=4096)
     def parse(cls, text: str) -> Self:
-        found = re.fullmatch(rf"{_SIZE}x{_SIZE} (?:int(\d)|fp8)(?:/{_SIZE})?( asymmetric)?( balanced)?", text)
+        numbers = r"(int[2-9]|fp8|ternary|binary)"
+        found = re.fullmatch(rf"{_SIZE}x{_SIZE} {numbers}(?:/{_SIZE})?( asymmetric)?( balanced)?", text)
         if not found:
             raise ValueError(f"{text!r} is not a weight format such as '768x3072 int4/64 asymmetric'")
-        rows, columns, bits, group, asymmetric, balanced = found.groups()
-        flags = not asymmetric, bool(balanced), bits is None
-        return cls(int(rows), int(columns), int(bits or 8), int(group) if group else None, *flags)
+        rows, columns, number, group, asymmetric, balanced = found.groups()
+        flags = not asymmetric, bool(balanced), number == "fp8", number == "ternary"
+        bits = BITS_OF_TYPE.get(number) or int(number[-1])
+        return cls(int(rows), int(columns), bits, int(group) if group else None, *flags)
+
+    @property
+    def binary(self) -> bool:
+        """Whether each weight is its scale or minus that. The codes are 2 and 0, around a zero of 1."""
+        return self.bits == 1
 
     @property
     def scheme(self) -> str:
         """The text form without the shape."""
-        number = "fp8" if self.fp8 else f"int{self.bits}"
+        number = "fp8" if self.fp8 else "ternary" if self.ternary else "binary" if self.binary else f"int{self.bits}"
         return _grouped(number, self.group) + " asymmetric" * (not self.symmetric) + " balanced" * self.balanced
 
     def __str__(self) -> str:
@@ -102,41 +122,56 @@ class WeightFormat:
     @property
     def midpoint(self) -> int:
         """The code for zero in a symmetric integer format."""
-        return 1 << (self.bits - 1)
+        return (self.largest_code + 1) // 2
+
+    @property
+    def largest_code(self) -> int:
+        return 2 if self.binary or self.ternary else (1 << self.bits) - 1
 
 
 @dataclass(frozen=True)
 class ActivationFormat:
-    """How a linear op rounds its input. Ops take its text form: "float", "int8" (per token), "int8/64" or "fp8"."""
+    """How a linear op rounds its input. Ops take its text form: "float", "int8", "int4/64" or "fp8 static 2.5"."""
 
     quantized: bool
     group: int | None = None
+    """Columns that share a scale. None is one scale per token."""
     fp8: bool = False
+    bits: int = 8
+    peak: float | None = None
+    """The fixed magnitude that gets the largest code. Larger values are clipped to it."""
 
     def __post_init__(self) -> None:
         _check_group(self.group)
+        if self.peak is not None and (self.group or not SMALLEST_PEAK <= self.peak <= torch.finfo(torch.float32).max):
+            raise ValueError("a static range is one positive, finite number, and has no groups")
 
     @classmethod
-    @functools.lru_cache(maxsize=256)
+    @functools.lru_cache(maxsize=4096)
     def parse(cls, text: str) -> Self:
-        found = re.fullmatch(rf"float|(int8|fp8)(?:/{_SIZE})?", text)
+        found = re.fullmatch(rf"float|(int8|int4|fp8)(?:/{_SIZE})?(?: static (\d[\d.e+-]{{0,30}}))?", text)
         if not found:
-            raise ValueError(f"{text!r} is not an activation format: use 'float', 'int8', 'fp8' or, grouped, 'int8/64'")
-        return cls(text != "float", int(found[2]) if found[2] else None, found[1] == "fp8")
+            known = "use 'float', 'int8', 'int4', 'fp8' or, grouped, 'int8/64'"
+            raise ValueError(f"{text!r} is not an activation format: {known}")
+        number, group, peak = found.groups()
+        bits = 4 if number == "int4" else 8
+        return cls(text != "float", int(group) if group else None, number == "fp8", bits, float(peak) if peak else None)
 
     def __str__(self) -> str:
-        return _grouped("fp8" if self.fp8 else "int8", self.group) if self.quantized else "float"
+        static = "" if self.peak is None else f" static {self.peak!r}"
+        return _grouped("fp8" if self.fp8 else f"int{self.bits}", self.group) + static if self.quantized else "float"
 
     @property
     def limit(self) -> int:
-        """The code that a group's largest value gets."""
-        return FP8_LIMIT if self.fp8 else INT8_LIMIT
+        """The code that a group's largest value gets. The lowest integer is left out, so codes can be negated."""
+        return FP8_LIMIT if self.fp8 else (1 << (self.bits - 1)) - 1
 
-    def check_fits(self, weight_group: int | None, fp8_weights: bool) -> None:
-        if self.quantized and self.fp8 != fp8_weights:
+    def check_fits(self, weights: WeightFormat) -> None:
+        if self.quantized and self.fp8 != weights.fp8:
             raise ValueError(f"'{self}' activations need {'fp8' if self.fp8 else 'integer'} weights")
-        if weight_group and self.group and weight_group != self.group:
-            raise ValueError(f"'{self}' activations must have the same group as the weights, {weight_group}")
+        if weights.group and self.group and weights.group != self.group:
+            raise ValueError(f"'{self}' activations must have the same group as the weights, {weights.group}")
+        _check_narrow_group(self.group, weights.bits)
 
     def round(self, x: Tensor) -> Tensor:
         """The float32 values that this format holds for `x`. A NaN or an infinity turns its group into NaN."""
@@ -145,6 +180,8 @@ class ActivationFormat:
         width = x.shape[-1]
         grouped = in_groups(x, min(self.group or width, width))
         peak = grouped.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
+        if self.peak is not None:
+            grouped, peak = grouped.clamp(-self.peak, self.peak), peak - peak + self.peak
         limit = torch.full_like(peak, self.limit)  # CUDA would multiply by a plain number's inverse
         scaled = grouped * (limit / peak)
         codes = scaled.to(FP8).float() if self.fp8 else scaled.round()
@@ -174,6 +211,12 @@ class QuantizedWeight:
     zeros: Tensor | None = None
     """uint8 [rows, groups], or None where the format is symmetric."""
     balance: Balance | None = None
+
+    def rows(self, start: int = 0, stop: int | None = None, step: int = 1) -> "QuantizedWeight":
+        taken = slice(start, stop, step)
+        codes, zeros = self.codes[taken].contiguous(), None if self.zeros is None else self.zeros[taken]
+        balance = self.balance and self.balance._replace(shift=self.balance.shift[taken])
+        return QuantizedWeight(replace(self.format, rows=len(codes)), codes, self.scales[taken], zeros, balance)
 
     def all_zeros(self) -> Tensor:
         """`zeros`, also where the format is symmetric."""

@@ -1,17 +1,20 @@
 """The layout in CPU memory: a quantized weight as one byte tensor, in the order that the kernels read it.
 
-Rows are gathered in panels of 16. In a panel, each 64-byte line holds one 32-bit word per row, and a word holds
-4 consecutive 8-bit codes, or 8 consecutive 4-bit codes with the first 4 in the low nibbles. Scales, zeros and
-the balance follow the codes. Any bytes of the right length are safe to hand to a kernel.
+Rows are gathered in panels of 16. In a panel, each 64-byte line holds one 32-bit word per row, and `bit_fields` says
+where the codes are in a row's words. Scales, zeros and the balance follow the codes. Any bytes of the right length are
+safe to hand to a kernel.
 """
 
 import functools
+import math
+import operator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxcompress.formats.bit_fields import CHUNK, QUAD, Field, in_each_byte, quad_fields
 from fxcompress.formats.quantized import GROUP_MULTIPLE, Balance, QuantizedWeight, WeightFormat, ceil_div, round_up
 
 PANEL = 16
@@ -36,8 +39,13 @@ class TileLayout:
 
 def chunk_width(format: WeightFormat) -> int:
     """Columns that a kernel consumes between two loop branches. It divides the padded width and the group."""
-    wide = 2 * GROUP_MULTIPLE
-    return wide if format.bits == 4 and (format.group or wide) % wide == 0 else GROUP_MULTIPLE
+    return CHUNK if format.bits < 8 and (format.group or CHUNK) % CHUNK == 0 else GROUP_MULTIPLE
+
+
+def whole_words(bits: int) -> tuple[int, int]:
+    """The fewest quads that fill whole words, and those words."""
+    common = math.gcd(bits, 8)
+    return 8 // common, bits // common
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,6 +69,30 @@ def _by_row(packed: Tensor, offset: int, dtype: torch.dtype, panels: int, width:
     return _section(packed, offset, dtype, panels * width * PANEL).view(panels, width, PANEL).transpose(1, 2)
 
 
+def _shifted(words: Tensor, left: int) -> Tensor:
+    return words << left if left > 0 else words >> -left if left else words
+
+
+def _as_words(quads: Tensor, bits: int) -> Tensor:
+    count, size = whole_words(bits)
+    quads, parts = quads.unflatten(1, (-1, count)), [list[Tensor]() for _ in range(size)]
+    for quad, fields in zip(quads.unbind(2), quad_fields(bits), strict=False):
+        for field in fields:
+            bare = quad & in_each_byte(field) if len(fields) > 1 else quad
+            parts[field.word].append(_shifted(bare, field.start - field.place))
+    return torch.stack([functools.reduce(operator.or_, each) for each in parts], dim=2).flatten(1)
+
+
+def _as_quads(words: Tensor, bits: int) -> Tensor:
+    count, size = whole_words(bits)
+    words = words.unflatten(1, (-1, size))
+
+    def read(field: Field) -> Tensor:
+        return _shifted(words[..., field.word], field.place - field.start) & in_each_byte(field)
+
+    return torch.stack([functools.reduce(operator.or_, map(read, each)) for each in quad_fields(bits)[:count]], dim=2)
+
+
 def pack(weight: QuantizedWeight) -> Tensor:
     format, layout = weight.format, layout_of(weight.format)
     packed = weight.codes.new_zeros(layout.nbytes)
@@ -73,8 +105,8 @@ def pack(weight: QuantizedWeight) -> Tensor:
 
     missing = layout.depth - format.columns
     codes = (F.pad(weight.codes, (0, missing)) if missing else weight.codes).contiguous()
-    words = codes.flatten().view(torch.int32).view(format.rows, -1)
-    write(0, words if format.bits == 8 else words[:, 0::2] | (words[:, 1::2] << 4))
+    quads = codes.flatten().view(torch.int32).view(format.rows, layout.depth // QUAD)
+    write(0, quads if format.bits == 8 else _as_words(quads, format.bits))
     write(layout.scales, weight.scales)
     if weight.zeros is not None:
         write(layout.zeros, weight.zeros)
@@ -90,9 +122,8 @@ def unpack(packed: Tensor, format: WeightFormat) -> QuantizedWeight:
         return _by_row(packed, offset, dtype, layout.panels, width).flatten(0, 1)[: format.rows].contiguous()
 
     words = read(0, torch.int32, layout.panel_bytes // LINE)
-    if format.bits == 4:
-        words = torch.stack([words, words >> 4], dim=2).bitwise_and_(0x0F0F0F0F)
-    codes = words.flatten().view(torch.uint8).view(format.rows, -1)[:, : format.columns]
+    quads = words if format.bits == 8 else _as_quads(words, format.bits)
+    codes = quads.flatten().view(torch.uint8).view(format.rows, -1)[:, : format.columns]
     zeros = None if format.symmetric else read(layout.zeros, torch.uint8, format.groups)
     balance = None
     if format.balanced:

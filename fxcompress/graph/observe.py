@@ -24,7 +24,7 @@ _PROBE_BATCH, _PROBE_LENGTH = 4, 64
 _INDEX_TYPES = (torch.int64, torch.int32)
 
 
-class _AllSeen(Exception):
+class AllSeen(Exception):
     """The rest of the graph need not run."""
 
 
@@ -55,7 +55,7 @@ class Observed(Interpreter):
         if node in self._taps:
             self._taps[node](*self.fetch_args_kwargs_from_env(node)[0])
         if node is self._last:
-            raise _AllSeen
+            raise AllSeen
         return value
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ class Observed(Interpreter):
         """On a GPU, an index out of range cannot be recovered from. With `may_fail`, the CPU tries each one first."""
         self._rehearses = may_fail and self._device != CPU
         if self._last:
-            with contextlib.suppress(_AllSeen):
+            with contextlib.suppress(AllSeen):
                 self.run(*copies(tensors, self._device))
             self.env.clear()
 

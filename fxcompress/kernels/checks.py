@@ -24,7 +24,7 @@ def check_input(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat |
 
 def check_linear(shape: Sequence[int], dtype: torch.dtype, format: WeightFormat, activations: ActivationFormat) -> None:
     check_input(shape, dtype, format)
-    activations.check_fits(format.group, format.fp8)
+    activations.check_fits(format)
 
 
 def check_bias(bias: Tensor, dtype: torch.dtype, format: WeightFormat | SparseFormat) -> None:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.kernels import checks, gathered, pruned_call
+from fxcompress.kernels import checks, convolution_call, gathered, groupwise_call, pruned_call
 from fxcompress.kernels.attention_call import SCHEMA, AttentionCall
 from fxcompress.kernels.cpu import attention as cpu_attention
+from fxcompress.kernels.cpu import convolution as cpu_convolution
 from fxcompress.kernels.cpu import embedding as cpu_embedding
+from fxcompress.kernels.cpu import groupwise as cpu_groupwise
 from fxcompress.kernels.cpu import linear as cpu_linear
 from fxcompress.kernels.cpu import pruned as cpu_pruned
 
@@ -48,12 +50,24 @@ quantized_linear = _define(
 quantized_embedding = _define(
     "quantized_embedding(Tensor indices, Tensor weight, str format, ScalarType dtype) -> Tensor", cpu_embedding
 )
+quantized_convolution = _define(f"quantized_convolution({convolution_call.SCHEMA}) -> Tensor", cpu_convolution)
 pruned_linear = _define(f"pruned_linear({pruned_call.SCHEMA}) -> Tensor", cpu_pruned)
 sparse_attention = _define(f"sparse_attention({SCHEMA}) -> (Tensor, Tensor)", cpu_attention)
 sparse_attention_backward = _define(
     f"sparse_attention_backward(Tensor gradient, Tensor out, Tensor statistics, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
     cpu_attention,
 )
+quantize = _define("quantize(Tensor x, SymInt groups, int bits, bool symmetric) -> (Tensor, Tensor)", cpu_groupwise)
+dequantize = _define("dequantize(Tensor codes, Tensor parameters, int bits, ScalarType dtype) -> Tensor", cpu_groupwise)
+fake_quantize = _define(
+    "fake_quantize(Tensor x, SymInt groups, int bits, bool symmetric, Tensor? bounds, Tensor? seed) -> Tensor",
+    cpu_groupwise,
+)
+
+torch.library.register_fake(quantize, groupwise_call.quantize_results, lib=_library)
+torch.library.register_fake(dequantize, groupwise_call.dequantize_result, lib=_library)
+torch.library.register_fake(fake_quantize, groupwise_call.fake_result, lib=_library)
+torch.library.register_autograd(fake_quantize, lambda _, gradient: (gradient, *[None] * 5), lib=_library)
 
 
 @torch.library.register_fake(quantized_linear, lib=_library)
@@ -64,6 +78,14 @@ def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str, ac
     if bias is not None:
         checks.check_bias(bias, x.dtype, parsed)
     return x.new_empty((*x.shape[:-1], parsed.rows))
+
+
+@torch.library.register_fake(quantized_convolution, lib=_library)
+def _fake_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any) -> Tensor:
+    formats = convolution_call.Convolution.parse(*rest[:3])
+    out = x.new_empty(formats.result_shape(x.shape, x.dtype)).movedim(-1, formats.window.channel_axis)
+    formats.check_tensors(out, weight, bias, residual, None)
+    return out
 
 
 @torch.library.register_fake(pruned_linear, lib=_library)

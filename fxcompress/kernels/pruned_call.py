@@ -13,6 +13,8 @@ from fxcompress.formats.quantized import ActivationFormat, WeightFormat
 from fxcompress.kernels import checks
 
 SCHEMA = "Tensor x, Tensor weight, Tensor indices, Tensor? bias, str sparsity, str format, str activations"
+NARROWEST_VALUES = 4
+"""With fewer bits, the indices would outweigh what leaving out the zeros saves."""
 
 
 class Formats(NamedTuple):
@@ -28,6 +30,8 @@ class Formats(NamedTuple):
         values = None if format == FLOAT else WeightFormat.parse(format)
         if values and ((values.rows, values.columns) != (sparse.rows, sparse.slots) or values.balanced):
             raise ValueError(f"a '{sparse}' weight has {sparse.rows}x{sparse.slots} unbalanced values, not '{values}'")
+        if values and values.bits < NARROWEST_VALUES:
+            raise ValueError(f"the values of a pruned weight have 4 or 8 bits, not {values.bits}")
         if rounding not in activation_formats(sparse, values):
             raise ValueError(f"a '{sparse}' weight of '{format}' values does not take '{rounding}' activations")
         return Formats(sparse, values, rounding)

@@ -10,6 +10,9 @@ from fxcompress.formats.pruned import FLOAT
 from fxcompress.formats.quantized import WeightFormat
 from fxcompress.graph.nodes import arguments
 
+ROUNDING_INPUTS = kernels.quantized_linear, kernels.quantized_convolution, kernels.pruned_linear
+"""The ops that take a packed weight and `activations`."""
+
 
 class PackedUse(NamedTuple):
     node: Node
@@ -19,7 +22,7 @@ class PackedUse(NamedTuple):
 
 def packed_uses(graph: Graph) -> Iterator[PackedUse]:
     for node in graph.nodes:
-        if node.target in (kernels.quantized_linear, kernels.quantized_embedding, kernels.pruned_linear):
+        if node.target in (*ROUNDING_INPUTS, kernels.quantized_embedding):
             settings = arguments(node)
             if settings["weight"].op == "get_attr" and settings["format"] != FLOAT:
                 yield PackedUse(node, settings["weight"].target, WeightFormat.parse(settings["format"]))

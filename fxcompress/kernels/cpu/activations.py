@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fxcompress.formats.quantized import FP8_LIMIT, GROUP_MULTIPLE, INT8_LIMIT, SMALLEST_PEAK, ceil_div
-from fxcompress.kernels.cpu.floats import MAGNITUDE, Floats, rounded_to_fp8
+from fxcompress.formats.quantized import GROUP_MULTIPLE, SMALLEST_PEAK, ceil_div
+from fxcompress.kernels.cpu.floats import MAGNITUDE, Floats, nearest_integers, rounded_to_fp8
 from fxcompress.kernels.cpu.vector import F32, I8, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
 
 RUN = GROUP_MULTIPLE
 """Consecutive columns of one token that are stored together."""
 
-_ROUNDER = 1.5 * 2**23
-"""Adding this to a small float32 leaves the nearest integer in its low bits."""
+_Scales = tuple[Value, Value] | None
 
 
 class InputCoding(NamedTuple):
@@ -25,6 +24,8 @@ class InputCoding(NamedTuple):
     """Whether each segment has a scale of its own, or the token has one."""
     segment: int
     """Columns over which neither the weight's nor the input's scale changes."""
+    limit: int = 127
+    is_static: bool = False
 
     def bytes_per_token(self, depth: int) -> int:
         return depth + 8 * ceil_div(depth, self.segment) if self.integer else 4 * depth
@@ -61,59 +62,72 @@ def stage_token(
     token: Value,
     row: Pointer,
     balance: PackedWeight | None = None,
+    static_peak: Value | None = None,
 ) -> None:
-    """Put the input that starts at element `first` into a tile. `row` has room for one row of float32."""
+    """Put the input from element `first` on into a tile. `row` has room for one row of float32, and may be `x`."""
+    coding, is_rounded = tile.coding, tile.coding.integer or tile.coding.fp8
+    largest = _Peak(code)
 
     def destination(column: Value) -> Pointer:
-        return row + column if tile.coding.integer or tile.coding.fp8 else tile.run(token, column)
+        return row + column if is_rounded else tile.run(token, column)
 
     def widen(column: Value, count: Value | None) -> None:
         values = x.load(first + column, RUN, count)
         if balance and balance.coding.balanced:
             values = (values - balance.centre.load(column, RUN, count)) * balance.gain.load(column, RUN, count)
+        if is_rounded and not coding.grouped:
+            largest.add(values)
+        if coding.is_static and static_peak:
+            values = (values > static_peak).where(static_peak.splat(RUN), values).max(static_peak * -1)
         destination(column).store(values)
 
-    with code.loop(width & -RUN, tile.depth, RUN) as column:
-        destination(column).store(code.constant(0, F32, RUN))
     code.for_vectors(width, RUN, widen)
-    if tile.coding.integer:
-        _quantize(code, row, tile.depth, tile, token)
-    elif tile.coding.fp8:
-        _round_to_fp8(code, row, tile.depth, tile, token)
+    with code.loop((width + (RUN - 1)) & -RUN, tile.depth, RUN) as column:
+        destination(column).store(code.constant(0, F32, RUN))
+    if is_rounded:
+        per_token = None if coding.grouped else largest.scale_and_inverse(coding, static_peak)
+        (_quantize if coding.integer else _round_to_fp8)(code, row, tile, token, per_token)
 
 
-def _scale_and_inverse(code: Code, row: Pointer, start: Value, stop: Value, limit: int) -> tuple[Value, Value]:
-    # As integers, magnitudes keep their order and NaN is the largest, so it cannot get lost.
-    largest = Variable(code.constant(SMALLEST_PEAK, F32, RUN).view(I32))
-    with code.loop(start, stop, RUN) as column:
-        largest.value = largest.value.max((row + column).load(RUN).view(I32) & MAGNITUDE)
-    peak = largest.value.reduce("smax").view(F32)
-    nan_if_infinite = peak - peak
-    return peak / limit + nan_if_infinite, code.constant(limit, F32) / peak
+class _Peak:
+    """As integers, magnitudes keep their order and NaN is the largest, so it cannot get lost."""
+
+    def __init__(self, code: Code) -> None:
+        self._largest = Variable(code.constant(SMALLEST_PEAK, F32, RUN).view(I32))
+
+    def add(self, values: Value) -> None:
+        self._largest.value = self._largest.value.max(values.view(I32) & MAGNITUDE)
+
+    def scale_and_inverse(self, coding: InputCoding, static_peak: Value | None = None) -> tuple[Value, Value]:
+        found = self._largest.value.reduce("smax").view(F32)
+        peak, nan_if_infinite = static_peak if coding.is_static and static_peak else found, found - found
+        return peak / coding.limit + nan_if_infinite, peak.code.constant(coding.limit, F32) / peak
 
 
 @contextmanager
-def _segments(code: Code, row: Pointer, depth: Value, coding: InputCoding) -> Iterator[tuple[Value, ...]]:
+def _segments(code: Code, row: Pointer, tile: InputTile, per_token: _Scales) -> Iterator[tuple[Value, ...]]:
     """A loop that gives each segment's start, stop, scale and inverse scale."""
-    limit = FP8_LIMIT if coding.fp8 else INT8_LIMIT
-    per_token = None if coding.grouped else _scale_and_inverse(code, row, code.index(0), depth, limit)
-    with code.loop(0, depth, coding.segment) as start:
-        stop = depth.min(start + coding.segment)
-        yield start, stop, *(per_token or _scale_and_inverse(code, row, start, stop, limit))
+    with code.loop(0, tile.depth, tile.coding.segment) as start:
+        stop, scales = tile.depth.min(start + tile.coding.segment), per_token
+        if scales is None:
+            largest = _Peak(code)
+            with code.loop(start, stop, RUN) as column:
+                largest.add((row + column).load(RUN))
+            scales = largest.scale_and_inverse(tile.coding)
+        yield start, stop, *scales
 
 
-def _quantize(code: Code, row: Pointer, depth: Value, tile: InputTile, token: Value) -> None:
-    with _segments(code, row, depth, tile.coding) as (start, stop, scale, inverse):
+def _quantize(code: Code, row: Pointer, tile: InputTile, token: Value, per_token: _Scales) -> None:
+    with _segments(code, row, tile, per_token) as (start, stop, scale, inverse):
         negated_sum = Variable(code.constant(0, I32, RUN))
         with code.loop(start, stop, RUN) as column:
-            rounded = (row + column).load(RUN) * inverse + _ROUNDER
-            codes = rounded.view(I32) - code.constant(_ROUNDER, F32).view(I32)
+            codes = nearest_integers((row + column).load(RUN) * inverse)
             tile.run(token, column).store(codes.to(I8))
             negated_sum.value = negated_sum.value - codes
         tile.scale(token, start).store(scale)
         tile.negated_sum(token, start).store(negated_sum.value.reduce("add"))
 
 
-def _round_to_fp8(code: Code, row: Pointer, depth: Value, tile: InputTile, token: Value) -> None:
-    with _segments(code, row, depth, tile.coding) as (start, stop, scale, inverse), code.loop(start, stop, RUN) as at:
+def _round_to_fp8(code: Code, row: Pointer, tile: InputTile, token: Value, per_token: _Scales) -> None:
+    with _segments(code, row, tile, per_token) as (start, stop, scale, inverse), code.loop(start, stop, RUN) as at:
         tile.run(token, at).store(rounded_to_fp8((row + at).load(RUN) * inverse) * scale)

@@ -3,16 +3,23 @@
 Each 32-bit lane adds up four products of an unsigned weight code and a signed activation code, exactly.
 """
 
+from typing import NamedTuple
+
 from llvmlite import ir
 
 from fxcompress.kernels.cpu.vector import I8, I16, I32, Value
 
 
+class Operands(NamedTuple):
+    weight_bits: int
+    input_limit: int = 127
+
+
 class Dot:
     """A chunk of at most 8 steps runs `start`, then `step` on what `prepare` made of each weight vector, `finish`."""
 
-    def __init__(self, bits: int) -> None:
-        self.offset = 128 if bits == 8 else 0
+    def __init__(self, operands: Operands) -> None:
+        self.offset = 128 if operands.weight_bits == 8 else 0
         """What `prepare` takes off each code, so that it fits a signed byte."""
 
     def prepare(self, codes: Value) -> tuple[Value, ...]:
@@ -28,10 +35,12 @@ class Dot:
         return partial
 
 
-class VnniDot(Dot):
-    def __init__(self, bits: int) -> None:
+class _UnsignedDot(Dot):
+    def __init__(self, operands: Operands) -> None:
         self.offset = 0
 
+
+class VnniDot(_UnsignedDot):
     def step(self, partial: Value, weights: tuple[Value, ...], inputs: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * (partial.lanes or 0)}"
         return partial.code.intrinsic(name, partial.raw.type, partial, weights[0], inputs)
@@ -52,8 +61,8 @@ def _widen_pairs(sums: Value) -> Value:
     return sums.code.intrinsic("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, sums.code.constant(1, I16, 16))
 
 
-class Avx2NibbleDot(Dot):
-    """Sums a whole chunk in 16 bits: 8 steps of 2 products reach at most 16 * 15 * 127 = 30,480."""
+class Avx2NibbleDot(_UnsignedDot):
+    """Sums a whole chunk in 16 bits: 8 steps of 2 products reach at most 16 * 15 * 127, or 16 * 255 * 7."""
 
     def start(self, total: Value) -> Value:
         return total.code.constant(0, I16, 16)
@@ -80,8 +89,9 @@ class Avx2ByteDot(Dot):
         return partial + _widen_pairs(_multiply_pairs(magnitude, flipped))
 
 
-def avx2_dot(bits: int) -> Dot:
-    return Avx2ByteDot(bits) if bits == 8 else Avx2NibbleDot(bits)
+def avx2_dot(operands: Operands) -> Dot:
+    fits_16_bits = 16 * ((1 << operands.weight_bits) - 1) * operands.input_limit < 1 << 15
+    return Avx2NibbleDot(operands) if fits_16_bits else Avx2ByteDot(operands)
 
 
 def _halves(values: Value, width: int) -> tuple[Value, Value]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxcompress.formats.packing import check_packed
-from fxcompress.formats.quantized import GROUP_MULTIPLE, WeightFormat, ceil_div
+from fxcompress.formats.quantized import WeightFormat, ceil_div
 from fxcompress.formats.tiles import LINE
 from fxcompress.kernels.checks import check_embedding
 from fxcompress.kernels.cpu.floats import Floats
@@ -23,15 +23,14 @@ _TASK_TOKENS = 8
 
 
 def generate_embedding(coding: WeightCoding, dtype: torch.dtype) -> Code:
-    code, lanes = Code(), GROUP_MULTIPLE
+    code, lanes = Code(), coding.chunk
     arguments = code.arguments(_ARGUMENTS)
     weight, out = PackedWeight(code, coding, arguments), Floats(code, arguments["out"], dtype)
     gathered = code.stack(I32, lanes // 4)
 
     def dequantize(token: Value, row: Value, column: Value, count: Value | None) -> None:
         first = weight.codes(row) + weight.line_offset(column)
-        words = [(first + line * LINE).cast(I32).load() for line in range(lanes * coding.bits // 32)]
-        for position, quad in enumerate(quad for word in words for quad in weight.quads(word)):
+        for position, quad in enumerate(weight.quads(lambda line: (first + line * LINE).cast(I32).load(), lanes)):
             (gathered + position).store(quad)
         values = weight.dequantized(gathered.cast(I8).load(lanes).to(I32), *weight.grid(row, column, None))
         if coding.balanced:

@@ -18,6 +18,13 @@ _HALF_MAX_AS_FLOAT = 0x477FE000
 _ONE_HALF = 0x3F000000
 _FP8_REBIAS = (127 - 7) << 23
 _FP8_SMALLEST_NORMAL = 2.0**-6
+_ROUNDER = 1.5 * 2**23
+"""Adding this to a small float32 leaves the nearest integer in its low bits."""
+
+
+def nearest_integers(values: Value) -> Value:
+    """As int32, for magnitudes below 2 ** 22. A tie goes to the even one."""
+    return (values + _ROUNDER).view(I32) - values.code.constant(_ROUNDER, F32).view(I32)
 
 
 def _from_half(half: Value) -> Value:
@@ -73,8 +80,12 @@ class Floats:
         self._dtype = dtype
 
     @classmethod
+    def at(cls, start: Pointer, dtype: torch.dtype) -> Self:
+        return cls(start.code, Value(start.code, start.code.builder.ptrtoint(start.raw, I64)), dtype)
+
+    @classmethod
     def on_the_stack(cls, code: Code, dtype: torch.dtype, count: int) -> Self:
-        return cls(code, Value(code, code.builder.ptrtoint(code.stack(F32, count).raw, I64)), dtype)
+        return cls.at(code.stack(F32, count), dtype)
 
     def load(self, offset: Value, lanes: int | None, count: Value | None = None) -> Value:
         stored = (self.start + offset).load(lanes, count)

@@ -44,6 +44,11 @@ def _parallel_for() -> Any:
     return function
 
 
+def float_bits(number: float) -> int:
+    """A float32 as a kernel's argument. `Value.as_float` reads it."""
+    return ctypes.c_int32.from_buffer(ctypes.c_float(number)).value
+
+
 class Kernel:
     """Machine code for this machine."""
 

@@ -12,8 +12,8 @@ from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import LARGEST_GROUP, ActivationFormat, WeightFormat, ceil_div, round_up
 from fxcompress.formats.tiles import LINE, layout_of
 from fxcompress.kernels.checks import check_bias, check_linear
-from fxcompress.kernels.cpu.activations import InputCoding
-from fxcompress.kernels.cpu.jit import Kernel
+from fxcompress.kernels.cpu.activations import RUN, InputCoding
+from fxcompress.kernels.cpu.jit import Kernel, float_bits
 from fxcompress.kernels.cpu.linear_kernel import POINTERS, LinearVariant, Schedule, generate_linear
 from fxcompress.kernels.cpu.memory import prefer_huge_pages, scratch
 from fxcompress.kernels.cpu.targets import Target, host_target
@@ -41,15 +41,17 @@ def linear_variant(
     grouped = activations.group is not None and activations.group < format.columns
     segment = weight.group or (activations.group if grouped else None) or LARGEST_GROUP
     weight = weight._replace(chunk=math.gcd(weight.chunk, segment))
-    inputs = InputCoding(activations.quantized and not activations.fp8, activations.fp8, grouped, segment)
+    is_integer, is_static = activations.quantized and not activations.fp8, activations.peak is not None
+    inputs = InputCoding(is_integer, activations.fp8, grouped, segment, activations.limit, is_static)
     variant = LinearVariant(target, weight, inputs, dtype, None)
     return variant._replace(lone_tile=tokens) if 0 < tokens <= variant.tile.tokens else variant
 
 
-def _schedule(variant: LinearVariant, format: WeightFormat, tokens: int, threads: int) -> Schedule:
+def schedule_for(variant: LinearVariant, format: WeightFormat, tokens: int, threads: int, groups: int = 1) -> Schedule:
+    """The rows are in `groups` that each have their own inputs."""
     tile, depth = variant.tile, layout_of(format).depth
     block_rows = tile.vectors * variant.target.lanes
-    blocks = ceil_div(format.rows, block_rows)
+    blocks = ceil_div(format.rows // groups, block_rows)
     tasks = max(1, min(threads, tokens * format.rows * depth // _TASK_PRODUCTS))
     token_bytes = variant.inputs.bytes_per_token(depth)
     most_tokens = max(_STAGED_BYTES // token_bytes, _SMALLEST_BATCH)
@@ -64,8 +66,13 @@ def _schedule(variant: LinearVariant, format: WeightFormat, tokens: int, threads
     token_parts, row_parts = min(splits, key=task_cost)
     task_tokens = max(1, ceil_div(tokens, token_parts))
     batch_tokens = round_up(ceil_div(task_tokens, ceil_div(task_tokens, most_tokens)), tile.tokens)
-    task_bytes = round_up(4 * depth + batch_tokens * token_bytes, 2 * LINE)
+    task_bytes = round_up(4 * (depth + RUN) + batch_tokens * token_bytes, 2 * LINE)
     return Schedule(tokens, token_parts, row_parts, batch_tokens, token_bytes, task_bytes)
+
+
+def sizes_of(schedule: Schedule, format: WeightFormat, activations: ActivationFormat) -> tuple[int, ...]:
+    """The kernel's arguments that follow its pointers."""
+    return *schedule, *weight_arguments(format), float_bits(activations.peak or 0)
 
 
 @functools.cache
@@ -91,8 +98,8 @@ def _launch(shape: torch.Size, dtype: torch.dtype, format_text: str, activations
     check_linear(shape, dtype, format, activations)
     tokens = math.prod(shape[:-1])
     variant = linear_variant(host_target(), format, activations, dtype, tokens)
-    schedule = _schedule(variant, format, tokens, threads)
-    sizes = (*schedule, *weight_arguments(format))
+    schedule = schedule_for(variant, format, tokens, threads)
+    sizes = sizes_of(schedule, format, activations)
     tasks = schedule.token_parts * schedule.row_parts
     shapes = (layout_of(format).nbytes,), (format.rows,), (*shape[:-1], format.rows)
     packed_sizes = struct.pack(f"{len(sizes)}q", *sizes)

@@ -4,13 +4,14 @@ A task owns a range of tokens and a range of weight rows. It stages a cache-size
 scratch, then walks its weights once for that batch. Tasks share nothing, so they never wait for each other.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
 from fxcompress.formats.tiles import LINE, PANEL
-from fxcompress.kernels.cpu.activations import InputCoding, InputTile, stage_token
+from fxcompress.kernels.cpu.activations import RUN, InputCoding, InputTile, stage_token
 from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.products import TILES_PER_FETCH, Lookahead, TileProduct
 from fxcompress.kernels.cpu.targets import Target, Tile
@@ -33,6 +34,9 @@ class Schedule(NamedTuple):
     task_bytes: int
 
 
+LINEAR_ARGUMENTS = (*POINTERS, *Schedule._fields, *WEIGHT_ARGUMENTS, "peak")
+
+
 class LinearVariant(NamedTuple):
     """Everything that is compiled into a linear kernel."""
 
@@ -53,9 +57,9 @@ class LinearVariant(NamedTuple):
 
 def generate_linear(variant: LinearVariant) -> Code:
     code = Code()
-    arguments = code.arguments((*POINTERS, *Schedule._fields, *WEIGHT_ARGUMENTS))
+    arguments = code.arguments(LINEAR_ARGUMENTS)
     with code.tasks() as task:
-        _Task(code, variant, arguments, task).emit()
+        LinearTask(code, variant, arguments, task).emit()
     return code
 
 
@@ -65,37 +69,54 @@ def share_of(total: Value, unit: int, part: Value, parts: Value) -> tuple[Value,
     return units * part // parts * unit, total.min(units * (part + 1) // parts * unit)
 
 
-class _Task:
+class LinearTask:
     def __init__(self, code: Code, variant: LinearVariant, arguments: Mapping[str, Value], task: Value) -> None:
         self.code, self.variant, self.arguments, self.task = code, variant, arguments, task
         self.weight = PackedWeight(code, variant.weight, arguments)
         self.x, self.bias, self.out = (Floats(code, arguments[name], variant.dtype) for name in ("x", "bias", "out"))
         self.height, self.lanes = variant.tile.tokens, variant.target.lanes
         self.block_rows = variant.tile.vectors * self.lanes
-        self.results = code.stack(F32, self.height * self.block_rows)
+        self.results = code.stack(F32, self.height * self.block_rows + self.lanes)
         scratch = code.pointer(arguments["scratch"], I8) + task * arguments["task_bytes"]
-        self.row, self.staged = scratch.cast(F32), scratch + self.weight.depth * 4
+        self.row, self.staged = scratch.cast(F32), scratch + (self.weight.depth + RUN) * 4
+
+    @contextmanager
+    def row_ranges(self) -> Iterator[tuple[Value, Value]]:
+        """A loop over the rows that have the same inputs: the first, and how many."""
+        yield self.code.index(0), self.weight.rows
+
+    def source(self, token: Value) -> tuple[Floats, Value]:
+        """Where a token's inputs start."""
+        return self.x, token * self.weight.columns
+
+    def prefetch_results(self, position: Value) -> None:
+        self.out.prefetch(position, level=2)
+
+    def finish(self, position: Value, values: Value, count: Value | None) -> None:
+        self.out.store(position, values, count)
 
     def emit(self) -> None:
         code, arguments, row_parts = self.code, self.arguments, self.arguments["row_parts"]
         first_token, end_token = share_of(arguments["tokens"], 1, self.task // row_parts, arguments["token_parts"])
-        first_row, end_row = share_of(self.weight.rows, self.block_rows, self.task % row_parts, row_parts)
-        with code.loop(first_token, end_token, arguments["batch_tokens"]) as batch:
+        with code.loop(first_token, end_token, arguments["batch_tokens"]) as batch, self.row_ranges() as (base, rows):
+            first_row, end_row = (
+                base + each for each in share_of(rows, self.block_rows, self.task % row_parts, row_parts)
+            )
             count = arguments["batch_tokens"].min(end_token - batch)
             with code.loop(0, count, self.height) as offset:
                 tokens = (count - offset).min(self.height)
                 with code.loop(0, tokens) as token:
-                    first = (batch + offset + token) * self.weight.columns
-                    tile = self._inputs(offset, tokens)
-                    stage_token(code, self.x, first, self.weight.columns, tile, token, self.row, self.weight)
-            with code.loop(first_row, end_row, self.block_rows) as block:
-                self._block(block, batch, count)
+                    source, tile = self.source(batch + offset + token), self._inputs(offset, tokens)
+                    peak = arguments["peak"].as_float()
+                    stage_token(code, *source, self.weight.columns, tile, token, self.row, self.weight, peak)
+            with code.loop(first_row & -PANEL, end_row, self.block_rows) as block:
+                self._block(block, batch, count, (first_row.max(block), end_row.min(block + self.block_rows)))
 
     def _inputs(self, offset: Value, tokens: Value | int) -> InputTile:
         start = self.staged + offset * self.arguments["token_bytes"]
         return InputTile(start, tokens, self.weight.depth, self.variant.inputs)
 
-    def _block(self, block: Value, batch: Value, count: Value) -> None:
+    def _block(self, block: Value, batch: Value, count: Value, wanted: tuple[Value, Value]) -> None:
         code, weight, lone_tile = self.code, self.weight, self.variant.lone_tile
         # A ragged last block repeats the last panel, and the epilogue drops those results.
         panels = [(block + row).min((weight.rows - 1) & -PANEL) for row in range(0, self.block_rows, PANEL)]
@@ -107,28 +128,30 @@ class _Task:
             tokens = (count - offset).min(self.height)
             with code.loop(0, tokens) as token:
                 for row in range(0, self.block_rows, PANEL):
-                    self.out.prefetch((batch + offset + token) * weight.rows + block + row, level=2)
+                    self.prefetch_results((batch + offset + token) * weight.rows + block + row)
             next_block = weight.codes(block + self.block_rows)
             lookahead = None if lone_tile else Lookahead(next_block + offset // self.height * share, stride)
             for height in [lone_tile] if lone_tile else range(1, self.height + 1):
                 with code.when(tokens.equals(height)):
                     inputs = self._inputs(offset, height)
                     TileProduct(code, self.variant.target, weight, rows, inputs, height, self.results, lookahead).emit()
-            self._epilogue(self._inputs(offset, tokens), tokens, batch + offset, block)
+            self._epilogue(self._inputs(offset, tokens), tokens, batch + offset, block, *wanted)
 
-    def _epilogue(self, inputs: InputTile, tokens: Value, first_token: Value, block: Value) -> None:
+    def _epilogue(
+        self, inputs: InputTile, tokens: Value, first_token: Value, block: Value, first_row: Value, end_row: Value
+    ) -> None:
         code, lanes, weight = self.code, self.lanes, self.weight
         addend: Pointer = code.stack(F32, lanes)
 
         def finish(offset: Value, count: Value | None) -> None:
-            row = block + offset
-            addend.store(weight.shift.load(row, lanes) if weight.coding.balanced else code.constant(0, F32, lanes))
+            row, is_balanced = first_row + offset, weight.coding.balanced
+            addend.store(weight.shift.load(row, lanes, count) if is_balanced else code.constant(0, F32, lanes))
             with code.when(self.arguments["bias"] > 0):
                 addend.store(addend.load(lanes) + self.bias.load(row, lanes, count))
             with code.loop(0, tokens) as token:
-                values = (self.results + token * self.block_rows + offset).load(lanes)
+                values = (self.results + token * self.block_rows + (row - block)).load(lanes)
                 if inputs.coding.integer and not inputs.coding.grouped:
                     values *= inputs.scale(token, code.index(0)).load()
-                self.out.store((first_token + token) * weight.rows + row, values + addend.load(lanes), count)
+                self.finish((first_token + token) * weight.rows + row, values + addend.load(lanes), count)
 
-        code.for_vectors((weight.rows - block).min(self.block_rows), lanes, finish)
+        code.for_vectors(end_row - first_row, lanes, finish)

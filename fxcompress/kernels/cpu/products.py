@@ -1,13 +1,17 @@
 """Generate the inner loops of a linear op: one tile of tokens times one block of weight rows."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from fxcompress.formats.bit_fields import QUAD
 from fxcompress.formats.quantized import ceil_div
-from fxcompress.formats.tiles import LINE, PANEL
+from fxcompress.formats.tiles import LINE, PANEL, whole_words
 from fxcompress.kernels.cpu.activations import RUN, InputTile
+from fxcompress.kernels.cpu.dot import Operands
 from fxcompress.kernels.cpu.targets import Target
 from fxcompress.kernels.cpu.vector import F32, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
@@ -51,7 +55,7 @@ class TileProduct:
     """None where this is the only tile, so that it streams the weights once."""
 
     def __post_init__(self) -> None:
-        self._lanes, self._per_word = self.target.lanes, 32 // self.weight.coding.bits
+        self._lanes = self.target.lanes
         self._cells = list(itertools.product(range(self.tokens), range(len(self.rows))))
         self._chains = chains_for(len(self._cells))
         self._codes = [self.weight.codes(row) for row in self.rows]
@@ -65,29 +69,31 @@ class TileProduct:
     def _result(self, token: int, vector: int) -> Pointer:
         return self.results + (token * len(self.rows) + vector) * self._lanes
 
-    def _lines(self, start: Value, step: int) -> Any:
-        """A loop over one segment's lines of codes."""
-        if self.inputs.coding.segment == step * self._per_word:
-            return nullcontext(start // self._per_word)
-        end = self.weight.depth.min(start + self.inputs.coding.segment)
-        return self.code.loop(start // self._per_word, end // self._per_word, step)
+    def _columns(self, start: Value, step: int) -> Any:
+        """A loop over one segment."""
+        if self.inputs.coding.segment == step:
+            return nullcontext(start)
+        return self.code.loop(start, self.weight.depth.min(start + self.inputs.coding.segment), step)
 
-    def _words(self, first: Value, line: int) -> list[Value]:
-        """One line of each vector's codes, with the prefetches that are due there."""
-        addresses = [codes + first * LINE + line * LINE for codes in self._codes]
-        panels = addresses[:: PANEL // self._lanes]
-        if self.lookahead is None and len(panels) == 1:
-            (panels[0] + _STREAM_DISTANCE).prefetch(level=1)
-        elif self.lookahead is None:
-            for address in panels:
-                (address + self.weight.panel_bytes * len(panels)).prefetch(level=2)
-        elif line * len(panels) % TILES_PER_FETCH < len(panels):
-            (self.lookahead.start + (first + line) * self.lookahead.stride).prefetch(level=2)
-        return [address.cast(I32).load(self._lanes) for address in addresses]
+    def _words(self, column: Value) -> list[Callable[[int], Value]]:
+        """For each vector, its words from a column on. A line's prefetches come with its first load."""
+        first, per_panel = self.weight.line_offset(column), PANEL // self._lanes
+        panels = len(self.rows) // per_panel
+
+        def word_at(vector: int, line: int) -> Value:
+            address = self._codes[vector] + first + line * LINE
+            if self.lookahead is None and vector % per_panel == 0:
+                ahead = _STREAM_DISTANCE if panels == 1 else self.weight.panel_bytes * panels
+                (address + ahead).prefetch(level=1 if panels == 1 else 2)
+            elif self.lookahead and vector == 0 and line * panels % TILES_PER_FETCH < panels:
+                (self.lookahead.start + (first // LINE + line) * self.lookahead.stride).prefetch(level=2)
+            return address.cast(I32).load(self._lanes)
+
+        return [functools.partial(word_at, vector) for vector in range(len(self.rows))]
 
     def _integer_product(self) -> None:
         code, lanes, coding = self.code, self._lanes, self.weight.coding
-        dot, lines = self.target.dot(coding.bits), coding.chunk // self._per_word
+        dot = self.target.dot(Operands(coding.bits, self.inputs.coding.limit))
         sums = {cell: Variable(code.constant(0, F32, lanes)) for cell in self._cells}
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
             # Each sum starts at -zero * sum(inputs), which leaves the inner loop with bare codes.
@@ -98,20 +104,17 @@ class TileProduct:
                 initial = negated_sum * zeros[vector]
                 for chain in range(self._chains):
                     totals[token, vector, chain] = Variable(code.constant(0, I32, lanes) if chain else initial)
-            with self._lines(start, lines) as first:
+            with self._columns(start, coding.chunk) as column:
                 partials = {key: dot.start(total.value) for key, total in totals.items()}
-                run = self.inputs.run(0, first * self._per_word)
-                step = 0
-                for line in range(lines):
-                    for quads in zip(*map(self.weight.quads, self._words(first, line)), strict=True):
-                        weights = [dot.prepare(quad) for quad in quads]
-                        for token in range(self.tokens):
-                            at = run + ((4 * step // RUN * self.tokens + token) * RUN + 4 * step % RUN)
-                            inputs = at.cast(I32).load().splat(lanes)
-                            for vector, prepared in enumerate(weights):
-                                key = token, vector, step % self._chains
-                                partials[key] = dot.step(partials[key], prepared, inputs)
-                        step += 1
+                run = self.inputs.run(0, column)
+                by_vector = (self.weight.quads(words, coding.chunk) for words in self._words(column))
+                for step, quads in enumerate(zip(*by_vector, strict=True)):
+                    weights = [dot.prepare(quad) for quad in quads]
+                    for token in range(self.tokens):
+                        inputs = (run + self._place(token, QUAD * step)).cast(I32).load().splat(lanes)
+                        for vector, prepared in enumerate(weights):
+                            key = token, vector, step % self._chains
+                            partials[key] = dot.step(partials[key], prepared, inputs)
                 for key, total in totals.items():
                     total.value = dot.finish(total.value, partials[key])
             scales = [self.weight.grid(row, start, lanes)[0] for row in self.rows]
@@ -123,23 +126,27 @@ class TileProduct:
         for cell in self._cells:
             self._result(*cell).store(sums[cell].value)
 
+    def _place(self, token: int, column: int) -> int:
+        """Of an input, from the start of a run."""
+        return (column // RUN * self.tokens + token) * RUN + column % RUN
+
     def _joined(self, totals: dict[tuple[int, int, int], Variable], token: int, vector: int) -> Value:
         first, *rest = (totals[token, vector, chain].value for chain in range(self._chains))
         return sum(rest, first)
 
     def _float_product(self) -> None:
-        code, lanes = self.code, self._lanes
+        code, lanes, width = self.code, self._lanes, QUAD * whole_words(self.weight.coding.bits)[0]
         keys = [(*cell, chain) for cell in self._cells for chain in range(self._chains)]
         totals = {key: Variable(code.constant(0, F32, lanes)) for key in keys}
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
             grids = [self.weight.grid(row, start, lanes) for row in self.rows]
-            with self._lines(start, 1) as first:
-                words, column = self._words(first, 0), first * self._per_word
+            with self._columns(start, width) as column:
                 run = self.inputs.run(0, column & -RUN) + (column & (RUN - 1))
-                for step, codes in enumerate(zip(*map(self.weight.singles, words), strict=True)):
+                by_vector = (self.weight.singles(words, width) for words in self._words(column))
+                for step, codes in enumerate(zip(*by_vector, strict=True)):
                     weights = [self.weight.dequantized(each, *grid) for each, grid in zip(codes, grids, strict=True)]
                     for token in range(self.tokens):
-                        inputs = (run + (token * RUN + step)).load().splat(lanes)
+                        inputs = (run + self._place(token, step)).load().splat(lanes)
                         for vector, values in enumerate(weights):
                             total = totals[token, vector, step % self._chains]
                             total.value = values.multiply_add(inputs, total.value)

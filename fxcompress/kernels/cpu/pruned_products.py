@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fxcompress.formats.quantized import LARGEST_GROUP, ceil_div
 from fxcompress.formats.tiles import PANEL
 from fxcompress.kernels.cpu.activations import RUN, InputCoding, InputTile, stage_token
+from fxcompress.kernels.cpu.dot import Operands
 from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.matrices import Matrix, transpose
 from fxcompress.kernels.cpu.products import chains_for
@@ -84,7 +85,7 @@ class IntegerTiles(FloatTiles):
     def multiply(self, panel: Value) -> None:
         code, lanes, rows, packed = self.code, self.target.lanes, self._vectors(panel), self.weight.packed
         assert packed
-        dot, segment = self.target.dot(packed.coding.bits), packed.coding.group or LARGEST_GROUP
+        dot, segment = self.target.dot(Operands(packed.coding.bits)), packed.coding.group or LARGEST_GROUP
         cells = list(itertools.product(range(self.tokens), range(len(rows))))
         chains, zero = min(2, chains_for(len(cells))), code.constant(0, I32, lanes)
         ones = dot.prepare(code.constant(dot.offset + 1, I8, 4 * lanes).view(I32))
@@ -97,10 +98,7 @@ class IntegerTiles(FloatTiles):
             with code.loop(start, self.weight.slots.min(start + segment), STEP) as slot:
                 run = self.inputs.run(0, self.weight.tile_column(panel, slot)).cast(I32)
                 partials = {key: dot.start(total.value) for key, total in totals.items()}
-                quads = [
-                    itertools.chain.from_iterable(map(packed.quads, self.weight.words(row, slot, lanes)))
-                    for row in rows
-                ]
+                quads = [packed.quads(self.weight.words(row, slot, lanes), STEP) for row in rows]
                 for step, codes in enumerate(zip(*quads, strict=True)):
                     weights = [dot.prepare(each) for each in codes]
                     for token, vector in cells:

@@ -1,6 +1,6 @@
 """Address a pruned weight's values and indices from generated code."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -38,20 +38,23 @@ class SparseWeight:
         self._floats, self._indices = Floats(code, arguments["weight"], dtype), code.pointer(arguments["indices"], I32)
         self._itemsize = dtype.itemsize
 
-    def words(self, row: Value, slot: Value, lanes: int) -> Iterator[Value]:
-        """The codes of a step, for a vector of rows."""
+    def words(self, row: Value, slot: Value, lanes: int) -> Callable[[int], Value]:
+        """The words of a step by number, for a vector of rows."""
         assert self.packed
         first = self.packed.codes(row) + self.packed.line_offset(slot)
-        for line in range(STEP * self.packed.coding.bits // 32):
+
+        def word_at(line: int) -> Value:
             (first + (line * LINE + _AHEAD)).prefetch(level=1)
-            yield (first + line * LINE).cast(I32).load(lanes)
+            return (first + line * LINE).cast(I32).load(lanes)
+
+        return word_at
 
     def values(self, row: Value, slot: Value, lanes: int) -> Iterator[Value]:
         """Those of a step in float32, for a vector of rows."""
         if self.packed:
             grid = self.packed.grid(row, slot, lanes)
-            for word in self.words(row, slot, lanes):
-                yield from (self.packed.dequantized(codes, *grid) for codes in self.packed.singles(word))
+            singles = self.packed.singles(self.words(row, slot, lanes), STEP)
+            yield from (self.packed.dequantized(codes, *grid) for codes in singles)
             return
         first = (row // PANEL * self.slots + slot) * PANEL + row % PANEL
         for step in range(STEP):

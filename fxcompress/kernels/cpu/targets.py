@@ -26,7 +26,7 @@ class Target:
     features: tuple[str, ...]
     lanes: int
     """32-bit lanes in a vector register."""
-    dot: Callable[[int], dot.Dot]
+    dot: Callable[[dot.Operands], dot.Dot]
     integer_tile: Tile
     float_tile: Tile
     matrix_tile: Tile

@@ -96,6 +96,10 @@ class Value:
         lanes = self.lanes and self.lanes * bits_of(self.element) // bits_of(element)
         return Value(self.code, self.code.builder.bitcast(self.raw, _shaped(element, lanes)))
 
+    def as_float(self) -> "Value":
+        """The float32 whose bits are in an argument."""
+        return self.to(I32).view(F32)
+
     def where(self, chosen: "Value", otherwise: Operand) -> "Value":
         chosen, other = chosen.paired(otherwise)
         return Value(self.code, self.code.builder.select(self.raw, chosen.raw, other.raw))
@@ -133,7 +137,7 @@ class Value:
         return self._elementwise("fmuladd", factor, addend)
 
     def reduce(self, operation: str) -> "Value":
-        """Fold the integer lanes with "add", "smax" or "and"."""
+        """Fold the integer lanes with "add", "smin", "smax" or "and"."""
         return self.code.intrinsic(f"llvm.vector.reduce.{operation}.{_suffix(self.raw.type)}", self.element, self)
 
 

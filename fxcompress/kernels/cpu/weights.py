@@ -1,10 +1,13 @@
 """Address a packed weight from generated code."""
 
-from collections.abc import Iterator, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 import torch
 
+from fxcompress.formats.bit_fields import QUAD, Field, in_each_byte, quad_fields
 from fxcompress.formats.quantized import WeightFormat
 from fxcompress.formats.tiles import LINE, PANEL, chunk_width, layout_of
 from fxcompress.kernels.cpu.floats import Floats, from_fp8
@@ -19,12 +22,14 @@ class WeightCoding(NamedTuple):
     symmetric: bool
     balanced: bool
     fp8: bool
+    midpoint: int
     chunk: int
 
     @classmethod
     def of(cls, format: WeightFormat) -> Self:
         group = format.group if format.groups > 1 else None
-        return cls(format.bits, group, format.symmetric, format.balanced, format.fp8, chunk_width(format))
+        flags = format.symmetric, format.balanced, format.fp8
+        return cls(format.bits, group, *flags, format.midpoint, chunk_width(format))
 
 
 WEIGHT_ARGUMENTS = ("rows", "columns", "groups", "depth", "panel_bytes", "scales", "zeros", "centre", "gain", "shift")
@@ -58,27 +63,34 @@ class PackedWeight:
         """Bytes from a row's first word to the word that begins with this column."""
         return column * (LINE * self.coding.bits // 32)
 
-    def quads(self, words: Value) -> list[Value]:
-        """Words as vectors of four consecutive codes per lane, a byte each."""
-        return [words] if self.coding.bits == 8 else [words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F]
+    def quads(self, word_at: Callable[[int], Value], columns: int) -> Iterator[Value]:
+        """Four consecutive codes per lane, a byte each, from a row's words by number. Each word is asked for once."""
+        words = functools.cache(word_at)
 
-    def singles(self, words: Value) -> Iterator[Value]:
-        """Words with each of their codes in turn in the low bits."""
-        return (words >> (8 * (step % 4) + 4 * (step // 4)) for step in range(32 // self.coding.bits))
+        def read(field: Field) -> Value:
+            word, right = words(field.word), field.start - field.place
+            return (word >> right if right >= 0 else word << -right) & in_each_byte(field)
+
+        for fields in quad_fields(self.coding.bits)[: columns // QUAD]:
+            yield functools.reduce(operator.or_, map(read, fields))
+
+    def singles(self, word_at: Callable[[int], Value], columns: int) -> Iterator[Value]:
+        """As `quads`, with each code in turn in the low byte."""
+        return (quad >> shift for quad in self.quads(word_at, columns) for shift in range(0, 32, 8))
 
     def dequantized(self, codes: Value, scale: Value, zero: Value) -> Value:
-        """The float32 values of the codes in the low bits of 32-bit lanes."""
+        """The float32 values of the codes in the low bytes of 32-bit lanes."""
         if self.coding.fp8:
             return from_fp8(codes) * scale
         # A bfloat16 scale times an 8-bit integer is exact, so code * scale + offset is too.
-        return (codes & ((1 << self.coding.bits) - 1)).to(F32).multiply_add(scale, scale * (zero * -1).to(F32))
+        return (codes & 0xFF).to(F32).multiply_add(scale, scale * (zero * -1).to(F32))
 
     def grid(self, row: Value, column: Value, lanes: int | None) -> tuple[Value, Value]:
         """The float32 scales and int32 zeros of a vector of rows, at one column."""
         group = column // self.coding.group if self.coding.group else 0
         position = (row // PANEL * self._groups + group) * PANEL + row % PANEL
         if self.coding.symmetric:
-            zeros = self.code.constant(1 << (self.coding.bits - 1), I32, lanes)
+            zeros = self.code.constant(self.coding.midpoint, I32, lanes)
         else:
             zeros = (self._zeros + position).load(lanes).to(I32, signed=False)
         return self._scales.load(position, lanes), zeros

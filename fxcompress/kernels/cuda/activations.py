@@ -10,6 +10,7 @@ from torch import Tensor
 from fxcompress.formats import quantized
 from fxcompress.formats.fragments import FragmentLayout
 from fxcompress.formats.quantized import ActivationFormat, ceil_div
+from fxcompress.formats.windows import Window
 from fxcompress.kernels.cuda.weights import load_floats
 
 _SMALLEST_PEAK = tl.constexpr(quantized.SMALLEST_PEAK)
@@ -26,25 +27,60 @@ class Staged(NamedTuple):
     """Of each token's codes, where int8 inputs meet asymmetric weights."""
 
 
+class Patches(NamedTuple):
+    """A run of the patches of images [count, height, width, channels]."""
+
+    window: Window
+    first: int
+    count: int  # type: ignore[assignment]
+
+
 class _Rounding(NamedTuple):
     quantized: bool
     fp8: bool
     limit: float
+    is_static: bool
     group: int
     groups: int
     tile_groups: int
     tile_columns: int
 
 
+class _Taps(NamedTuple):
+    kernel_width: int
+    stride_y: int
+    stride_x: int
+    top: int
+    left: int
+    dilation_y: int
+    dilation_x: int
+    channels: int
+    group_channels: int
+
+
 @triton.jit
 def _load(
-    x: tl.tensor, weight: tl.tensor, first: tl.tensor, start: tl.tensor, layout: tl.constexpr, rounding: tl.constexpr
+    source: tuple[tl.tensor, ...],
+    weight: tl.tensor,
+    first: tl.tensor,
+    start: tl.tensor,
+    layout: tl.constexpr,
+    rounding: tl.constexpr,
+    taps: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Balanced inputs from column `start` of each group from `first` on, with their columns and which are stored."""
+    x, top, left, height, width = source
     within = start + tl.arange(0, rounding.tile_columns)[None, :]
     columns = (first + tl.arange(0, rounding.tile_groups))[:, None] * rounding.group + within
     inside = (within < rounding.group) & (columns < layout.columns)
-    values = tl.load(x + columns, mask=inside, other=0.0).to(tl.float32)
+    if taps is None:
+        values = tl.load(x + columns, mask=inside, other=0.0).to(tl.float32)
+    else:
+        tap = columns // taps.group_channels
+        line, place = top + tap // taps.kernel_width * taps.dilation_y, left + tap % taps.kernel_width * taps.dilation_x
+        is_pixel = inside & (line >= 0) & (line < height) & (place >= 0) & (place < width)
+        addresses = x + (line * width + place) * taps.channels + columns % taps.group_channels
+        values = tl.load(addresses, mask=is_pixel, other=0.0).to(tl.float32)
     if layout.balanced:
         values -= load_floats(weight, layout.centre, columns, inside)
         values *= load_floats(weight, layout.gain, columns, inside)
@@ -53,12 +89,17 @@ def _load(
 
 @triton.jit
 def _peaks(
-    x: tl.tensor, weight: tl.tensor, first: tl.tensor, layout: tl.constexpr, rounding: tl.constexpr
+    source: tuple[tl.tensor, ...],
+    weight: tl.tensor,
+    first: tl.tensor,
+    layout: tl.constexpr,
+    rounding: tl.constexpr,
+    taps: tl.constexpr,
 ) -> tl.tensor:
     """The bits of each group's largest magnitude. As an integer NaN is the largest, so it cannot get lost."""
     peaks = tl.full((tl.constexpr(rounding.tile_groups), 1), _SMALLEST_PEAK, tl.float32).to(tl.int32, bitcast=True)
     for start in range(0, rounding.group, rounding.tile_columns):
-        values, _, _ = _load(x, weight, first, start, layout, rounding)
+        values, _, _ = _load(source, weight, first, start, layout, rounding, taps)
         peaks = tl.maximum(peaks, tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True))
     return peaks
 
@@ -74,24 +115,39 @@ def _rounded(values: tl.tensor, fp8: tl.constexpr) -> tl.tensor:
     return values + rounder - rounder
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_patch", "height", "width", "out_height", "out_width"])
 def _stage_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     staged: tl.tensor,
     scales: tl.tensor,
     sums: tl.tensor,
+    static_peak: tl.tensor,
+    first_patch: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
     layout: tl.constexpr,
     rounding: tl.constexpr,
+    taps: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    x += token * layout.columns
+    if taps is None:
+        source = x + token * layout.columns, token, token, height, width
+    else:
+        line, place, group = (first_patch + token) // out_width, (first_patch + token) % out_width, tl.program_id(1)
+        image = x + line // out_height * height * width * taps.channels + group * taps.group_channels
+        source = image, line % out_height * taps.stride_y - taps.top, place * taps.stride_x - taps.left, height, width
+        token += group * tl.num_programs(0)
     staged += token * layout.input_columns
     bits = tl.zeros((), tl.int32)
     for first in range(0, rounding.groups, rounding.tile_groups):
-        bits = tl.maximum(bits, tl.max(_peaks(x, weight, first, layout, rounding)))
+        bits = tl.maximum(bits, tl.max(_peaks(source, weight, first, layout, rounding, taps)))
     token_peak, limit = bits.to(tl.float32, bitcast=True), tl.full((), rounding.limit, tl.float32)
     nan_if_infinite = token_peak - token_peak
+    if rounding.is_static:
+        token_peak = tl.cast(static_peak, tl.float32)
     tl.store(scales + token, tl.div_rn(token_peak, limit) + nan_if_infinite)
 
     total = tl.zeros((), tl.int32)
@@ -99,9 +155,11 @@ def _stage_kernel(
         if rounding.groups == 1:
             peaks = token_peak
         else:
-            peaks = _peaks(x, weight, first, layout, rounding).to(tl.float32, bitcast=True)
+            peaks = _peaks(source, weight, first, layout, rounding, taps).to(tl.float32, bitcast=True)
         for start in range(0, rounding.group, rounding.tile_columns):
-            values, columns, inside = _load(x, weight, first, start, layout, rounding)
+            values, columns, inside = _load(source, weight, first, start, layout, rounding, taps)
+            if rounding.is_static:
+                values = tl.minimum(tl.maximum(values, -peaks), peaks)
             values *= tl.div_rn(limit, peaks)
             if rounding.quantized:
                 values = _rounded(values, rounding.fp8)
@@ -114,16 +172,33 @@ def _stage_kernel(
         tl.store(sums + token, total)
 
 
-def stage(x: Tensor, weight: Tensor, layout: FragmentLayout, format: ActivationFormat, dtype: torch.dtype) -> Staged:
-    """`x` is a contiguous matrix. Float inputs are scaled like codes, so that float16 holds them at any size."""
-    tokens, depth = len(x), layout.input_columns
+def stage(
+    x: Tensor,
+    weight: Tensor,
+    layout: FragmentLayout,
+    format: ActivationFormat,
+    dtype: torch.dtype,
+    patches: Patches | None = None,
+) -> Staged:
+    """`x` is contiguous. Float inputs are scaled like codes, so that float16 holds them at any size."""
+    grid, places, taps = (len(x), 1), [0] * 5, None
+    if patches:
+        window, sizes = patches.window, x.shape[1:3]
+        grid, places = (patches.count, window.groups), [patches.first, *sizes, *window.places(sizes)]
+        steps = *window.stride, *window.before, *window.dilation
+        taps = _Taps._make((window.kernel[1], *steps, x.shape[3], x.shape[3] // window.groups))
+    tokens, depth = grid[0] * grid[1], layout.input_columns
     group = min(format.group or depth, depth)
     groups, tile_columns = ceil_div(depth, group), min(triton.next_power_of_2(group), _TILE)
     tile_groups = min(triton.next_power_of_2(groups), _TILE // tile_columns)
-    rounding = _Rounding(format.quantized, format.fp8, float(format.limit), group, groups, tile_groups, tile_columns)
+    rounding = _Rounding(
+        format.quantized, format.fp8, float(format.limit), bool(format.peak), group, groups, tile_groups, tile_columns
+    )
     sums = x.new_empty(tokens, dtype=torch.int32) if dtype == torch.int8 and not layout.symmetric else None
     staged = Staged(x.new_empty((tokens, depth), dtype=dtype), x.new_empty(tokens, dtype=torch.float32), sums)
     warps = max(1, tile_groups * tile_columns // 512)
     # A fused multiply-add would round some inputs otherwise than the reference does.
-    _stage_kernel[(tokens,)](x, weight, *staged, layout, rounding, num_warps=warps, enable_fp_fusion=False)
+    _stage_kernel[grid](
+        x, weight, *staged, format.peak, *places, layout, rounding, taps, num_warps=warps, enable_fp_fusion=False
+    )
     return staged

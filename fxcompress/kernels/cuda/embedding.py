@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fxcompress.formats.fragments import CHUNK, FragmentLayout, layout_of
+from fxcompress.formats.bit_fields import CHUNK
+from fxcompress.formats.fragments import FragmentLayout, layout_of
 from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import WeightFormat, ceil_div
 from fxcompress.kernels.checks import check_embedding, check_same_device

@@ -25,6 +25,7 @@ def product_kernel(
     token_count: tl.tensor,
     layout: tl.constexpr,
     tiling: tl.constexpr,
+    groups: tl.constexpr,
 ) -> None:
     """8-bit inputs meet the codes as they are; 16-bit ones meet dequantized weights.
 
@@ -34,7 +35,8 @@ def product_kernel(
     tile_rows: tl.constexpr = tiling.rows
     tile_tokens: tl.constexpr = tiling.tokens
     width: tl.constexpr = tiling.columns // tiling.products
-    row_tiles: tl.constexpr = (layout.rows + tile_rows - 1) // tile_rows
+    group_rows: tl.constexpr = layout.rows // groups
+    row_tiles: tl.constexpr = (group_rows + tile_rows - 1) // tile_rows
     depth: tl.constexpr = layout.input_columns
     steps: tl.constexpr = (depth + tiling.columns - 1) // tiling.columns
     program, part = tl.program_id(0), tl.program_id(1)
@@ -42,6 +44,13 @@ def product_kernel(
     token_tile, row_tile = tl.swizzle2d(program // row_tiles, program % row_tiles, token_tiles, row_tiles, _BAND)
     rows = row_tile.to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
     tokens = token_tile.to(tl.int64) * tile_tokens + tl.arange(0, tile_tokens)
+    if groups > 1:
+        group = tl.program_id(2).to(tl.int64)
+        rows = tl.where(rows < group_rows, rows + group * group_rows, layout.rows)
+        inputs += group * token_count * depth
+        token_scales += group * token_count
+        if token_sums is not None:
+            token_sums += group * token_count
     real_rows = tl.minimum(rows, layout.rows - 1)
     is_token = tl.arange(0, tile_tokens)[None, :] < token_count - token_tile * tile_tokens
 

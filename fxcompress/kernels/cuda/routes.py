@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcompress.formats.fragments import layout_of
+from fxcompress.formats.fragments import FragmentLayout, layout_of
 from fxcompress.formats.quantized import ceil_div
 from fxcompress.kernels.cuda.activations import Staged, stage
 from fxcompress.kernels.cuda.embedding import float_rows
@@ -26,15 +26,29 @@ def run_linear(problem: Problem, tiling: Tiling, x: Tensor, weight: Tensor, bias
         missing = layout.input_columns - layout.columns
         inputs = Staged(F.pad(x, (0, missing)) if missing else x)
     out = x.new_empty((tokens, layout.rows))
+    run_product(layout, tiling, inputs, weight, bias, out)
+    return out
+
+
+def run_product(
+    layout: FragmentLayout,
+    tiling: Tiling,
+    inputs: Staged,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    groups: int = 1,
+) -> None:
+    """With `groups`, each share of the rows has its own share of the inputs, and the columns are not split."""
+    tokens = len(out)
     if tiling == DENSE:
         dense = float_rows(weight, layout, torch.float16, with_factors=False)
         sums = torch.mm(inputs.values[:, : layout.columns], dense.T, out_dtype=torch.float32)
     else:
-        sums = out if tiling.parts == 1 else x.new_empty((tokens, tiling.parts, layout.rows), dtype=torch.float32)
-        grid = ceil_div(layout.rows, tiling.rows) * ceil_div(tokens, tiling.tokens), tiling.parts
+        sums = out if tiling.parts == 1 else out.new_empty((tokens, tiling.parts, layout.rows), dtype=torch.float32)
+        grid = ceil_div(layout.rows // groups, tiling.rows) * ceil_div(tokens, tiling.tokens), tiling.parts, groups
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
-        product_kernel[grid](*inputs, weight, bias, sums, tokens, layout, tiling, **options)
+        product_kernel[grid](*inputs, weight, bias, sums, tokens, layout, tiling, groups, **options)
     if sums is not out:
         arguments = sums, inputs.scales, weight, bias, out, tokens, layout, tiling.parts, _FINISH_ROWS
         finish_kernel[(tokens * ceil_div(layout.rows, _FINISH_ROWS),)](*arguments, enable_fp_fusion=True)
-    return out

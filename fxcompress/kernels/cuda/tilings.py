@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from fxcompress.formats.fragments import CHUNK, layout_of
+from fxcompress.formats.bit_fields import CHUNK
+from fxcompress.formats.fragments import layout_of
 from fxcompress.formats.quantized import FP8, LARGEST_GROUP, ActivationFormat, WeightFormat, ceil_div
 
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 4096
@@ -108,7 +109,7 @@ def _tiles(problem: Problem) -> list[tuple[int, int, int, int, int]]:
     tokens, line = problem.tokens, 128 // problem.input_bytes
     if tokens <= 32:
         # Memory is the limit. Several small programs on each processor keep loads in flight, and hide dequantizing.
-        deep = 1024 // problem.format.bits * 16 // tokens
+        deep = 1024 // max(4, problem.format.bits) * 16 // tokens
         tiles = [(64, deep, 4, 3), (64, deep, 4, 0), (64, 2 * deep, 4, 0), (64, deep // 2, 4, 6), (128, deep, 8, 2)]
         return [(rows, tokens, columns, warps, waves) for rows, columns, warps, waves in tiles]
     if tokens <= 128:

@@ -6,14 +6,25 @@ import triton
 import triton.language as tl
 
 from fxcompress.formats import fragments
+from fxcompress.formats.bit_fields import planes
 from fxcompress.kernels.cuda import pairs
 
-_CHUNK = tl.constexpr(fragments.CHUNK)
+_HALF = tl.constexpr(fragments.HALF)
 
 
 @triton.constexpr_function
 def _common_divisor(first: int, second: int) -> int:
     return math.gcd(first, second)
+
+
+@triton.constexpr_function
+def _plane_width(bits: int, number: int) -> int:
+    return planes(bits)[number][0]
+
+
+@triton.constexpr_function
+def _plane_place(bits: int, number: int) -> int:
+    return planes(bits)[number][1]
 
 
 @triton.jit
@@ -32,7 +43,7 @@ def load_codes(
     width: tl.constexpr,
     unit: tl.constexpr,
 ) -> tl.tensor:
-    """The codes of `width` columns from `start`, as elements of the type `unit`. Past the last column they are 0."""
+    """The 8-bit codes of `width` columns from `start`, as elements of the type `unit`. Past the end they are 0."""
     per_unit: tl.constexpr = unit.primitive_bitwidth // layout.bits
     row_units: tl.constexpr = layout.row_words * 32 // unit.primitive_bitwidth
     units = tl.multiple_of(start // per_unit, width // per_unit) + tl.arange(0, width // per_unit)[None, :]
@@ -52,6 +63,36 @@ def scale_of(grid: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _add_plane(
+    codes: tl.tensor,
+    weight: tl.tensor,
+    layout: tl.constexpr,
+    rows: tl.tensor,
+    start: tl.tensor,
+    width: tl.constexpr,
+    number: tl.constexpr,
+) -> tl.tensor:
+    """Set one plane's bits in pairs of codes. The result is [rows, chunks, steps, 4]."""
+    bits: tl.constexpr = _plane_width(layout.bits, number)
+    place: tl.constexpr = _plane_place(layout.bits, number)
+    first: tl.constexpr = layout.first_plane_words * number
+    end: tl.constexpr = layout.row_words if number else layout.first_plane_words
+    chunk: tl.constexpr = 8 * _HALF // bits
+    taken: tl.constexpr = width if width < chunk else chunk
+    positions = tl.multiple_of(first + start // chunk * 4, 4) + tl.arange(0, width // taken * 4)[None, :]
+    words = tl.load(weight + rows[:, None] * layout.row_words + positions, mask=positions < end, other=0)
+    # Triton 3.6 keeps the weights in registers only if all that they are made from is loaded or constant.
+    first_step = start % chunk // 8 if width < chunk else 0
+    shifts = tl.load(weight + layout.shifts + number * _HALF + first_step + tl.arange(0, taken // 8))
+    steps = words.reshape(rows.shape[0], width // taken, 1, 4) >> shifts[None, None, :, None]
+    if place:
+        steps = steps << place
+    if number:
+        codes = codes.reshape(steps.shape)
+    return pairs.mask_and_set(steps, pairs.both(((1 << bits) - 1) << place), codes)
+
+
+@triton.jit
 def _integer_pairs(
     weight: tl.tensor,
     layout: tl.constexpr,
@@ -64,13 +105,12 @@ def _integer_pairs(
     # From this float on, neighbours are 1 apart, so a small integer in its low bits is added to it.
     base: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
     shape: tl.constexpr = (grid.shape[0], grid.shape[1], width // grid.shape[1] // 2)
-    if layout.bits == 4:
-        words = load_codes(weight, layout, rows, start, width, tl.int32).reshape(shape[0], width // _CHUNK, 1, 4)
-        # Triton 3.6 keeps the weights in registers only if all that they are made from is loaded or constant.
-        steps = words >> tl.load(weight + layout.shifts + tl.arange(0, 4))[None, None, :, None]
-        codes = pairs.mask_and_set(steps, pairs.both(0xF), pairs.both(base)).reshape(shape)
-        zeros = pairs.both(base + 8) if layout.symmetric else pairs.pick_bytes(grid, 0x5050, base)
-        return pairs.subtract(codes, zeros, dtype)
+    if layout.bits < 8:
+        codes = _add_plane(pairs.both(base), weight, layout, rows, start, width, 0)
+        if layout.first_plane_words < layout.row_words:
+            codes = _add_plane(codes, weight, layout, rows, start, width, 1)
+        zeros = pairs.both(base + layout.midpoint) if layout.symmetric else pairs.pick_bytes(grid, 0x5050, base)
+        return pairs.subtract(codes.reshape(shape), zeros, dtype)
     else:
         # bfloat16 has room for only 7 bits, and a signed byte is its low 7 bits less its top bit.
         codes = pairs.pick_bytes(load_codes(weight, layout, rows, start, width, tl.uint16).to(tl.int32), 0x4140)

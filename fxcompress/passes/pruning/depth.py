@@ -18,7 +18,7 @@ from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.capture import Captured
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import attributes
-from fxcompress.passes.pruning.ledger import Ledger, only_step
+from fxcompress.passes.ledger import Ledger, only_step
 from fxcompress.report import Pruned
 from fxcompress.selection import require_matches
 from fxcompress.steps import KeepLayers

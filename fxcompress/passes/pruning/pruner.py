@@ -8,10 +8,9 @@ from fxcompress.formats.pruned import SparseFormat
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.calls import Call
 from fxcompress.graph.capture import Captured
-from fxcompress.graph.nodes import attributes
 from fxcompress.graph.source import Source
+from fxcompress.passes.ledger import Ledger
 from fxcompress.passes.pruning.depth import Dropper
-from fxcompress.passes.pruning.ledger import Ledger
 from fxcompress.passes.pruning.sparse import Thinner
 from fxcompress.passes.pruning.structured import Cutter
 from fxcompress.plan import Plan
@@ -28,13 +27,11 @@ class Stage(Protocol):
 class Pruner:
     """The order of calls is `decide` once, `apply` for each later graph, and `release` after each build."""
 
-    def __init__(self, plan: Plan, source: Source) -> None:
-        self._constants = source.constants
-        self._ledger = Ledger(self._constants)
+    def __init__(self, plan: Plan, source: Source, ledger: Ledger) -> None:
+        self._constants, self._ledger = source.constants, ledger
         depth = [step for step in plan.steps if isinstance(step, KeepLayers)]
         structured = [step for step in plan.steps if isinstance(step, Prune) and not step.is_sparse]
         sparse = [step for step in plan.steps if isinstance(step, Prune) and step.is_sparse]
-        self.thinnings = self._ledger.thinnings
         self._dropper, self._cutter = Dropper(depth, self._ledger, source.model), Cutter(structured, self._ledger)
         stages: list[tuple[Stage, object]] = [(self._dropper, depth), (self._cutter, structured)]
         stages.append((Thinner(sparse, self._ledger), sparse))
@@ -52,7 +49,6 @@ class Pruner:
                 self._decided += 1
             for graph in data.graphs:
                 stage.apply(graph)
-        self.release({key for graph in data.graphs for key in attributes(graph.module)})
 
     def widened(self, call: Call) -> Call:
         return self._cutter.caches.widened(call)
@@ -63,9 +59,7 @@ class Pruner:
 
     def release(self, still_read: Collection[str]) -> None:
         self._dropper.give_up_weights()
-        for key, restore in self._ledger.restorers.items():
-            if key not in still_read:
-                self._constants.release(key, restore)
+        self._ledger.release(still_read)
 
     @property
     def entries(self) -> tuple[Pruned, ...]:
@@ -91,6 +85,7 @@ def _annotated(layer: Layer, note: Mapping[str, Any], share: float) -> Layer:
     errors = [error for error in (layer.error, note.get("error")) if error is not None]
     fields = {
         **note,
+        "methods": (*note.get("methods", ()), *layer.methods),
         "original_bytes": round(note["original_bytes"] * min(1, share)),
         "error": math.hypot(*errors) if errors else None,
     }

@@ -13,13 +13,12 @@ from fxcompress.algorithms.moments import Moments
 from fxcompress.algorithms.patches import Geometry
 from fxcompress.algorithms.removal import output_power
 from fxcompress.errors import PlanError
-from fxcompress.graph.axes.arithmetic import LAYERS, is_transposed
+from fxcompress.graph.axes.arithmetic import LAYERS
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.capture import Captured
 from fxcompress.graph.constants import Constants, View, as_constant, readers
+from fxcompress.graph.layers import geometry_of
 from fxcompress.graph.nodes import arguments, fake, op_name, op_of, operands
-
-aten = torch.ops.aten
 
 
 @dataclass(eq=False)
@@ -77,22 +76,6 @@ class Site:
         return (max(0, sum(powers[0])) / max(1e-30, sum(powers[1]))) ** 0.5
 
 
-def _geometry(layer: Node, shape: Sequence[int]) -> Geometry:
-    if op_of(layer) == aten.linear:
-        return Geometry()
-    settings, rank = arguments(layer), len(shape) - 2
-    padding = (
-        {"valid": [0], "same": None}[settings["padding"]]
-        if isinstance(settings["padding"], str)
-        else settings["padding"]
-    )
-    stride, padding, dilation = (
-        None if each is None else tuple(each * rank)[:rank]
-        for each in (settings["stride"], padding, settings["dilation"])
-    )
-    return Geometry(tuple(shape[2:]), stride, padding, dilation, settings["groups"], is_transposed(layer))  # type: ignore[arg-type]
-
-
 def find_sites(graphs: Sequence[Captured], constants: Constants) -> dict[Node, Site]:
     """By call. A weight that the model computes as it runs has no site."""
     sites: dict[View, Site] = {}
@@ -104,7 +87,7 @@ def find_sites(graphs: Sequence[Captured], constants: Constants) -> dict[Node, S
             if weight is None or len(weight.shape) < 2 or 0 in weight.shape or not fake(node).is_floating_point():
                 obstacles[source.target] = f"it is also read by {op_name(reader.target)}"
             else:
-                geometry = _geometry(reader, weight.shape)
+                geometry = geometry_of(reader)
                 sites.setdefault(weight.view, Site(weight.view, geometry, constants)).calls.append(reader)
     by_key = defaultdict(list)
     for view in sites:
@@ -134,7 +117,7 @@ def measure(sites: Iterable[Site], data: Calibration) -> None:
 
     def add(moments: Moments, layer: Node, site: Site, x: Tensor) -> None:
         if site.geometry.kernel:
-            moments.add(_geometry(layer, site.view.shape).patches(x, generator))
+            moments.add(geometry_of(layer).patches(x, generator))
         else:
             moments.add(data.real_rows(operands(layer)[0], x)[None])
 

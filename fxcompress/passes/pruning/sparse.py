@@ -34,8 +34,7 @@ from fxcompress.graph.patterns import OpCall, call, constant, var
 from fxcompress.graph.rewrite import rewrite, rule
 from fxcompress.graph.signature import dtype_name
 from fxcompress.kernels.checks import FLOAT_TYPES
-from fxcompress.passes.kept import Thinning
-from fxcompress.passes.pruning.ledger import Ledger, only_step
+from fxcompress.passes.ledger import Ledger, Thinning, only_step
 from fxcompress.passes.pruning.sites import Site, find_sites, measure, weigh
 from fxcompress.report import Pruned
 from fxcompress.selection import require_matches

@@ -21,8 +21,8 @@ from fxcompress.graph.capture import Captured, resized
 from fxcompress.graph.constants import Constants, View, as_constant
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import arguments, attributes, operands
+from fxcompress.passes.ledger import Ledger
 from fxcompress.passes.pruning.choosing import Choice
-from fxcompress.passes.pruning.ledger import Ledger
 from fxcompress.steps import Prune
 
 

@@ -10,7 +10,7 @@ from fxcompress.graph.axes.flow import Mark, Weighted
 from fxcompress.graph.axes.groups import Group
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.nodes import arguments, module_of, op_of
-from fxcompress.passes.pruning.ledger import only_step
+from fxcompress.passes.ledger import only_step
 from fxcompress.selection import require_matches
 from fxcompress.steps import Prune
 

@@ -1,8 +1,8 @@
-"""What the stages of pruning share: the model's tensors, and the record of what they did."""
+"""What the passes that replace float weights share: the model's tensors, and the record of what they did."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,11 +13,17 @@ from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import arguments, fake, set_argument
 from fxcompress.graph.patterns import call
-from fxcompress.passes.kept import Thinning
 from fxcompress.report import Pruned
 from fxcompress.steps import Step
 
 AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+class Thinning(NamedTuple):
+    """What quantization needs to know of how a weight was pruned."""
+
+    must_stay_compressed: bool = False
+    error: float = 0
 
 
 class Ledger:
@@ -40,12 +46,29 @@ class Ledger:
             **fields,
         }
 
+    def substitute(self, replaced: str, values: Tensor, method: str) -> str:
+        """Add a weight that does another's work exactly, together with changes to the graph."""
+        key = self.constants.derive(replaced, values, method)
+        note = self.notes.get(replaced, {"original_bytes": self.constants.tensors[replaced].nbytes})
+        self.notes[key] = {**note, "methods": (*note.get("methods", ()), method)}
+        return key
+
+    def set_aside(self, key: str) -> None:
+        """For a vector that others have replaced. It leaves the module, and later graphs can still have its values."""
+        if key not in self.restorers:
+            self.restorers[key] = self.constants.value(key).detach().clone().clone
+
+    def release(self, still_read: Collection[str]) -> None:
+        for key, restore in self.restorers.items():
+            if key not in still_read:
+                self.constants.release(key, restore)
+
     def shift_bias(self, editor: Editor, layer: Node, shift: Tensor) -> None:
         """Add to a layer's bias, or give it one."""
         old = arguments(layer)["bias"]
         if bias := as_constant(old, self.constants):
             shift = shift + bias.value
-            self.restorers.setdefault(bias.view.key, self.constants.value(bias.view.key).detach().clone().clone)
+            self.set_aside(bias.view.key)
         shift = shift.to(fake(layer).dtype)
         new = shift if bias or old is None else call(torch.ops.aten.add, old, shift)
         set_argument(layer, "bias", editor.build(layer, new, "refitted_bias"))

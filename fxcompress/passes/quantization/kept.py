@@ -1,28 +1,21 @@
 """Quantize the values of a pruned weight, unless a dense kernel would serve it better."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 from torch.fx import Node
 
-from fxcompress.algorithms.precision import Choice, quantize_kept
+from fxcompress.algorithms.precision import Choice, Recipe, quantize_kept
 from fxcompress.errors import PlanError
 from fxcompress.formats.packing import packed_bytes
 from fxcompress.formats.pruned import SparseFormat, compress, expand, from_panels
-from fxcompress.formats.quantized import ActivationFormat
+from fxcompress.formats.quantized import ActivationFormat, WeightFormat
 from fxcompress.graph.constants import Constants, View, as_constant
 from fxcompress.graph.nodes import arguments
-from fxcompress.kernels.pruned_call import activation_formats
+from fxcompress.kernels.pruned_call import NARROWEST_VALUES, activation_formats
 from fxcompress.kernels.pruned_costs import beats_dense_integers
-from fxcompress.steps import Quantize
-
-
-class Thinning(NamedTuple):
-    """What quantization needs to know of how a weight was pruned."""
-
-    must_stay_compressed: bool = False
-    error: float = 0
+from fxcompress.passes.ledger import Thinning
 
 
 @dataclass(frozen=True)
@@ -50,29 +43,30 @@ class Kept:
         return compress(dense.cpu(), dense.cpu() != 0, self.format)
 
     def quantize(
-        self, panels: Tensor, step: Quantize, inputs: Tensor | None, name: str, thinning: Thinning
+        self, panels: Tensor, dense: WeightFormat, recipe: Recipe, inputs: Tensor | None, name: str, thinning: Thinning
     ) -> Choice | None:
         """None if the weight is better off dense."""
         sparse, device, must = self.format, panels.device, thinning.must_stay_compressed
-        format, dense = (step.format_for(sparse.rows, width) for width in (sparse.slots, sparse.columns))
-        ladder = activation_formats(sparse, format)
-        if step.activations != "auto":
-            ladder = [each for each in ladder if each == ActivationFormat.parse(step.activations)]
+        format = replace(dense, columns=sparse.slots)
+        if dense.binary:
+            raise PlanError(f"{name!r} has sparse weights, and binary ones have no zero. Make them ternary.")
+        ladder = activation_formats(sparse, format) if format.bits >= NARROWEST_VALUES and not recipe.is_static else []
+        if recipe.activations:
+            ladder = [each for each in ladder if each == recipe.activations]
         elif panels.is_cuda:
             ladder = ladder[-1:]
         if must and not ladder:
-            raise PlanError(
-                f"{name!r} is to be stored compressed, and that has no kernel for '{step.activations}' activations."
-            )
+            wanted = f"{dense.scheme} with {'static ' * recipe.is_static}'{recipe.activations or 'auto'}' activations"
+            raise PlanError(f"{name!r} is to be stored compressed, and that has no kernel for {wanted}.")
 
         def pays(activations: ActivationFormat) -> bool:
             is_smaller = packed_bytes(format, device) + sparse.index_bytes < packed_bytes(dense, device)
-            dense_takes_floats = step.activations == "float" or (dense.fp8 and not panels.is_cuda)
+            dense_takes_floats = str(recipe.activations) == "float" or (dense.fp8 and not panels.is_cuda)
             return must or (is_smaller and (dense_takes_floats or beats_dense_integers(sparse, activations.quantized)))
 
         if not any(map(pays, ladder)):
             return None
         choice = quantize_kept(
-            from_panels(panels, sparse.rows), format, self._spread, ladder, step.tolerance, inputs, thinning.error
+            from_panels(panels, sparse.rows), format, self._spread, ladder, recipe, inputs, thinning.error
         )
         return choice if pays(choice.activations) else None
