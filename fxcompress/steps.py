@@ -122,7 +122,8 @@ class Quantize(Step):
         search: GridSearch = "hqq" if self.method == "hqq" else "clip" if clips else "span"
         scaling = "none" if self._activations and not has_data else self.scaling
         corrects_bias, is_static = self.bias_correction if has_data else False, self.ranges == "static"
-        return Recipe(search, uses_gptq, scaling, corrects_bias, self._activations, self.tolerance, is_static)
+        blind = "span" if search == "clip" and not self.clip and format.bits > 2 else search
+        return Recipe(search, uses_gptq, scaling, corrects_bias, self._activations, self.tolerance, is_static, blind)
 
 
 class SparseAttention(BlockPattern, FitTarget, Step):

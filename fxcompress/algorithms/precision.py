@@ -65,6 +65,8 @@ class Recipe(NamedTuple):
     """None is the fastest that adds no more than `tolerance` to the error."""
     tolerance: float = 0
     is_static: bool = False
+    blind_search: GridSearch = "span"
+    """Where nothing is known of the inputs. Clipping might then cut just the weights that matter most."""
 
 
 class Evidence(NamedTuple):
@@ -91,6 +93,14 @@ class Evidence(NamedTuple):
             return self.scaled(self.moments.mean(0))
         has_enough = self.inputs is not None and len(self.inputs) >= _FEWEST_ROWS_TO_SCALE
         return without_giants(self.inputs).mean(0) if has_enough else None  # type: ignore[arg-type]
+
+    def powers(self, is_centred: bool) -> Tensor | None:
+        """What the sample shows of the Hessian's diagonal. No input counts as much quieter than a typical one."""
+        if (inputs := self.inputs) is None or len(inputs) < _FEWEST_ROWS_TO_SCALE:
+            return None
+        inputs = without_giants(inputs)
+        powers = (inputs - inputs.mean(0) * is_centred).square().mean(0)
+        return powers + powers.median()
 
     def hessian(self, is_centred: bool) -> Tensor | None:
         if self.moments is None:
@@ -210,15 +220,13 @@ def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidenc
     format = dataclasses.replace(format, balanced=balance is not None)
     corrects = (evidence.has_bias or format.balanced) if recipe.corrects_bias is None else recipe.corrects_bias
     mean, hessian = evidence.mean if corrects else None, evidence.hessian(corrects or format.balanced)
-    methods: list[str] = [] if recipe.search == "span" else [recipe.search]
+    importance = evidence.powers(corrects or format.balanced) if hessian is None else hessian.diagonal()
+    search = recipe.blind_search if importance is None else recipe.search
+    methods: list[str] = [] if search == "span" else [search]
     if recipe.uses_gptq and hessian is not None:
-        quantized, methods = (
-            gptq(weight, format, hessian, balance, recipe.search, evidence.keeps_zeros),
-            ["gptq", *methods],
-        )
+        quantized, methods = gptq(weight, format, hessian, balance, search, evidence.keeps_zeros), ["gptq", *methods]
     else:
-        importance = None if hessian is None else hessian.diagonal()
-        quantized = round_to_nearest(weight, format, balance, recipe.search, importance)
+        quantized = round_to_nearest(weight, format, balance, search, importance)
     trial, part = (
         Trial.of(weight, evidence.inputs, evidence.looked_up, mean),
         quantized.rows(step=measuring_step(quantized.codes)),
@@ -250,9 +258,9 @@ def quantize_kept(
     """For the values of a pruned weight, of which `spread` makes the dense one. The ladder's last step always does."""
     tolerance, methods = (
         max(recipe.tolerance, _HIDDEN_SHARE * pruning_error),
-        (recipe.search,) * (recipe.search != "span"),
+        (recipe.blind_search,) * (recipe.blind_search != "span"),
     )
-    quantized = round_to_nearest(values, format, search=recipe.search)
+    quantized = round_to_nearest(values, format, search=recipe.blind_search)
     weight, rounded = (measured(spread(each)).float() for each in (values, quantized.dequantize()))
     if inputs is None:
         return Choice(quantized, ladder[-1], relative_error(rounded - weight, weight), methods)

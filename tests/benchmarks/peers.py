@@ -4,7 +4,14 @@ import numpy as np
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization import (
+    CalibrationDataReader,
+    QuantFormat,
+    QuantType,
+    quant_pre_process,
+    quantize_dynamic,
+    quantize_static,
+)
 from onnxruntime.transformers.optimizer import optimize_model
 
 from fxcompress.kernels.cpu.targets import runnable_targets
@@ -88,4 +95,25 @@ def int8_encoders(model, inputs, folder):
                 extra_options=types,
             )
             sessions[path.stem] = session_of(path)
+    return sessions
+
+
+class _Reader(CalibrationDataReader):
+    def __init__(self, batches):
+        self.batches = ({name: tensor.numpy() for name, tensor in batch.items()} for batch in batches)
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def static_int8(model, batches, folder):
+    """Static int8 per channel, as fused operators and as quantize-dequantize pairs."""
+    names, plain, sessions = list(batches[0]), folder / "float.onnx", {}
+    options = {"input_names": names, "dynamic_axes": {name: {0: "batch"} for name in names}, "dynamo": False}
+    torch.onnx.export(_FirstOutput(model, names).eval(), tuple(batches[0].values()), plain, **options)
+    quant_pre_process(plain, plain, skip_symbolic_shape=True)
+    for form in (QuantFormat.QOperator, QuantFormat.QDQ):
+        types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QInt8, "reduce_range": REDUCE_RANGE}
+        quantize_static(plain, folder / "int8.onnx", _Reader(batches), form, per_channel=True, **types)
+        sessions[form.name] = session_of(folder / "int8.onnx")
     return sessions

@@ -22,6 +22,7 @@ from fxcompress.graph.editing import Editor
 from fxcompress.graph.layers import FUSED_NORMS, Affine, affine_of, weight_of, width_of
 from fxcompress.graph.nodes import arguments, fake, is_written, op_of, operands
 from fxcompress.graph.patterns import OpCall, call
+from fxcompress.graph.prediction import long_axes
 from fxcompress.graph.views import CASTS, COPIES, RESHAPES, swapped_axes
 from fxcompress.passes.ledger import Ledger
 
@@ -56,11 +57,7 @@ def _carried(node: Node) -> list[Node]:
     if op in (aten.add, aten.sub):
         return list(inputs) if all(width_of(each) == width for each in inputs) else []
     if op in (aten.mul, aten.div) and not settings.get("rounding_mode"):
-        wide = [
-            each
-            for each in inputs
-            if isinstance(each, Node) and getattr(fake(each), "shape", ()) and width_of(each) != 1
-        ]
+        wide = [each for each in inputs if isinstance(each, Node) and long_axes(each)[-1:] == [-1]]
         return wide if len(wide) == 1 and (op == aten.mul or wide[0] is inputs[0]) else []
     if op in ATTENTIONS or op in PRODUCTS:
         value = settings["value"] if op in ATTENTIONS else inputs[1]
