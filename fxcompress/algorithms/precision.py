@@ -28,6 +28,7 @@ from fxcompress.algorithms.trials import (
     relative_error,
     times,
 )
+from fxcompress.formats.headroom import can_have_headroom
 from fxcompress.formats.quantized import (
     SMALLEST_PEAK,
     ActivationFormat,
@@ -67,6 +68,8 @@ class Recipe(NamedTuple):
     is_static: bool = False
     blind_search: GridSearch = "span"
     """Where nothing is known of the inputs. Clipping might then cut just the weights that matter most."""
+    wants_headroom: bool = False
+    """Whether this machine's kernel is faster with it."""
 
 
 class Evidence(NamedTuple):
@@ -199,9 +202,19 @@ def folded_gain(
     return balance and balance.gain
 
 
+def _keeps_headroom(format: WeightFormat, recipe: Recipe, evidence: Evidence) -> bool:
+    """It takes inputs that are not negative, as after a ReLU. Those must then not be centred."""
+    is_plain = recipe.search == "span" and not recipe.uses_gptq and recipe.activations != FLOAT
+    is_wanted = recipe.wants_headroom and is_plain and can_have_headroom(format)
+    return is_wanted and evidence.rows is not None and bool((evidence.rows >= 0).all())
+
+
 def _balance(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Evidence) -> Balance | None:
     strengths = STRENGTHS[recipe.scaling]
-    options = [functools.partial(fit_balance, strength=each) for each in ([PLAIN, *strengths] if strengths else ())]
+    options = [
+        functools.partial(fit_balance, strength=each, centres=not _keeps_headroom(format, recipe, evidence))
+        for each in ([PLAIN, *strengths] if strengths else ())
+    ]
     if not _ladder(format, recipe, weight.is_cuda)[0][0].quantized and recipe.scaling == "auto":
         worth = _WORTH_A_STAGE
     else:
@@ -223,6 +236,8 @@ def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidenc
     importance = evidence.powers(corrects or format.balanced) if hessian is None else hessian.diagonal()
     search = recipe.blind_search if importance is None else recipe.search
     methods: list[str] = [] if search == "span" else [search]
+    if _keeps_headroom(format, recipe, evidence):
+        search, methods = "roomy", ["headroom"]
     if recipe.uses_gptq and hessian is not None:
         quantized, methods = gptq(weight, format, hessian, balance, search, evidence.keeps_zeros), ["gptq", *methods]
     else:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from fxcompress.algorithms.compensation import compensation_for, sweep
-from fxcompress.algorithms.grids import Grid, clipped_grid, hqq_grid, spanning_grid
+from fxcompress.algorithms.grids import Grid, clipped_grid, hqq_grid, roomy_grid, spanning_grid
 from fxcompress.formats.quantized import Balance, QuantizedWeight, WeightFormat, in_groups
 
 _SLAB, _GPTQ_SLAB = 1 << 17, 1 << 24
 """Elements rounded at a time: the temporaries stay in the cache, and never double the model's memory."""
 
-GridSearch = Literal["span", "clip", "hqq"]
+GridSearch = Literal["span", "roomy", "clip", "hqq"]
 
 
 def _fit(groups: Tensor, format: WeightFormat, search: GridSearch, importance: Tensor) -> Grid:
@@ -22,7 +22,7 @@ def _fit(groups: Tensor, format: WeightFormat, search: GridSearch, importance: T
     # With so few levels, a grid that spans the range would be no use.
     if search == "clip" or format.binary or format.ternary:
         return clipped_grid(groups, format, importance)
-    return spanning_grid(groups, format)
+    return (roomy_grid if search == "roomy" else spanning_grid)(groups, format)
 
 
 class _Rounded(NamedTuple):

@@ -44,9 +44,9 @@ def times(weight: Tensor, vector: Tensor) -> Tensor:
     return torch.cat([slab.float() @ vector for slab in weight.split(MEASURED_OUTPUTS)])
 
 
-def fit_balance(weight: Tensor, inputs: Tensor, strength: Strength) -> Balance:
+def fit_balance(weight: Tensor, inputs: Tensor, strength: Strength, centres: bool = True) -> Balance:
     inputs = without_giants(inputs)
-    centre = inputs.mean(0)
+    centre = inputs.mean(0) * centres
     return Balance(centre, gain_for(measured(weight).float(), inputs - centre, strength), times(weight, centre))
 
 

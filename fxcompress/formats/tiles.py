@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxcompress.formats.bit_fields import CHUNK, QUAD, Field, in_each_byte, quad_fields
+from fxcompress.formats.headroom import can_have_headroom, has_headroom
 from fxcompress.formats.quantized import GROUP_MULTIPLE, Balance, QuantizedWeight, WeightFormat, ceil_div, round_up
 
 PANEL = 16
@@ -34,6 +35,8 @@ class TileLayout:
     centre: int
     gain: int
     shift: int
+    headroom: int
+    """A byte that says whether the codes have it."""
     nbytes: int
 
 
@@ -56,6 +59,7 @@ def layout_of(format: WeightFormat) -> TileLayout:
     groups = panels * PANEL * format.groups
     sizes = [panels * panel_bytes, 2 * groups, groups * (not format.symmetric)]
     sizes += [4 * count * format.balanced for count in (depth, depth, panels * PANEL)]
+    sizes.append(can_have_headroom(format))
     offsets = [sum(round_up(size, LINE) for size in sizes[: end + 1]) for end in range(len(sizes))]
     return TileLayout(panels, depth, panel_bytes, *offsets)
 
@@ -112,6 +116,8 @@ def pack(weight: QuantizedWeight) -> Tensor:
         write(layout.zeros, weight.zeros)
     for offset, vector in zip((layout.centre, layout.gain, layout.shift), weight.balance or (), strict=False):
         _section(packed, offset, torch.float32, len(vector)).copy_(vector)
+    if has_headroom(weight):
+        packed[layout.headroom] = 1
     return packed
 
 

@@ -37,6 +37,8 @@ class InputTile:
     def __init__(self, start: Pointer, tokens: Value | int, depth: Value, coding: InputCoding) -> None:
         self.coding, self.depth, self._tokens = coding, depth, tokens
         self._values = start.cast(I8 if coding.integer else F32)
+        self.signs: Variable | None = None
+        """If given, it gets the bits of every code that is staged."""
         self._statistics = (start + depth * tokens).cast(I32)
 
     def run(self, token: Value | int, column: Value) -> Pointer:
@@ -124,6 +126,8 @@ def _quantize(code: Code, row: Pointer, tile: InputTile, token: Value, per_token
             codes = nearest_integers((row + column).load(RUN) * inverse)
             tile.run(token, column).store(codes.to(I8))
             negated_sum.value = negated_sum.value - codes
+            if tile.signs:
+                tile.signs.value |= codes.to(I8)
         tile.scale(token, start).store(scale)
         tile.negated_sum(token, start).store(negated_sum.value.reduce("add"))
 

@@ -13,10 +13,15 @@ from fxcompress.kernels.cpu.vector import I8, I16, I32, Value
 class Operands(NamedTuple):
     weight_bits: int
     input_limit: int = 127
+    has_headroom: bool = False
+    """Whether the weights have it, and no input is negative."""
 
 
 class Dot:
     """A chunk of at most 8 steps runs `start`, then `step` on what `prepare` made of each weight vector, `finish`."""
+
+    is_quick = False
+    """Whether a step's sum is ready in one cycle, so that one chain of sums keeps the processor busy."""
 
     def __init__(self, operands: Operands) -> None:
         self.offset = 128 if operands.weight_bits == 8 else 0
@@ -61,19 +66,35 @@ def _widen_pairs(sums: Value) -> Value:
     return sums.code.intrinsic("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, sums.code.constant(1, I16, 16))
 
 
+def _in_order(sums: Value) -> Value:
+    """No instruction, but it stops LLVM from reordering a chain of sums into more registers than exist."""
+    signature = ir.FunctionType(sums.raw.type, [sums.raw.type])
+    return Value(sums.code, sums.code.builder.asm(signature, "", "=x,0", [sums.raw], side_effect=True))
+
+
 class Avx2NibbleDot(_UnsignedDot):
     """Sums a whole chunk in 16 bits: 8 steps of 2 products reach at most 16 * 15 * 127, or 16 * 255 * 7."""
+
+    is_quick = True
 
     def start(self, total: Value) -> Value:
         return total.code.constant(0, I16, 16)
 
     def step(self, partial: Value, weights: tuple[Value, ...], inputs: Value) -> Value:
-        # The saturating add never saturates. It stops LLVM from reordering the chain into more registers than exist.
-        products = _multiply_pairs(weights[0], inputs)
-        return partial.code.intrinsic("llvm.sadd.sat.v16i16", partial.raw.type, partial, products)
+        return _in_order(partial + _multiply_pairs(weights[0], inputs))
 
     def finish(self, total: Value, partial: Value) -> Value:
         return total + _widen_pairs(partial)
+
+
+class Avx2HeadroomDot(Avx2NibbleDot):
+    """The inputs are the unsigned operand."""
+
+    def __init__(self, operands: Operands) -> None:
+        self.offset = 128
+
+    def step(self, partial: Value, weights: tuple[Value, ...], inputs: Value) -> Value:
+        return super().step(partial, (inputs,), weights[0])
 
 
 class Avx2ByteDot(Dot):
@@ -91,7 +112,7 @@ class Avx2ByteDot(Dot):
 
 def avx2_dot(operands: Operands) -> Dot:
     fits_16_bits = 16 * ((1 << operands.weight_bits) - 1) * operands.input_limit < 1 << 15
-    return Avx2NibbleDot(operands) if fits_16_bits else Avx2ByteDot(operands)
+    return (Avx2NibbleDot if fits_16_bits else Avx2HeadroomDot if operands.has_headroom else Avx2ByteDot)(operands)
 
 
 def _halves(values: Value, width: int) -> tuple[Value, Value]:

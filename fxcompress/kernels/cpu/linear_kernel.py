@@ -12,10 +12,11 @@ import torch
 
 from fxcompress.formats.tiles import LINE, PANEL
 from fxcompress.kernels.cpu.activations import RUN, InputCoding, InputTile, stage_token
+from fxcompress.kernels.cpu.dot import Operands
 from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.products import TILES_PER_FETCH, Lookahead, TileProduct
 from fxcompress.kernels.cpu.targets import Target, Tile
-from fxcompress.kernels.cpu.vector import F32, I8, Code, Pointer, Value
+from fxcompress.kernels.cpu.vector import F32, I8, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import WEIGHT_ARGUMENTS, PackedWeight, WeightCoding
 
 _MOST_STREAMED_TOKENS = 4
@@ -46,6 +47,15 @@ class LinearVariant(NamedTuple):
     dtype: torch.dtype
     lone_tile: int | None
     """The number of tokens, where they all fit one tile. None takes any number."""
+
+    @property
+    def operands(self) -> Operands:
+        return Operands(self.weight.bits, self.inputs.limit)
+
+    @property
+    def looks_for_headroom(self) -> bool:
+        is_arithmetic_bound = self.inputs.integer and self.weight.symmetric and not self.lone_tile
+        return is_arithmetic_bound and self.target.gains_from_headroom(self.operands)
 
     @property
     def tile(self) -> Tile:
@@ -103,12 +113,14 @@ class LinearTask:
                 base + each for each in share_of(rows, self.block_rows, self.task % row_parts, row_parts)
             )
             count = arguments["batch_tokens"].min(end_token - batch)
+            signs = Variable(code.constant(0, I8, RUN)) if self.variant.looks_for_headroom else None
             with code.loop(0, count, self.height) as offset:
                 tokens = (count - offset).min(self.height)
                 with code.loop(0, tokens) as token:
                     source, tile = self.source(batch + offset + token), self._inputs(offset, tokens)
-                    peak = arguments["peak"].as_float()
+                    peak, tile.signs = arguments["peak"].as_float(), signs
                     stage_token(code, *source, self.weight.columns, tile, token, self.row, self.weight, peak)
+            self._has_headroom = signs and (signs.value.reduce("smin") >= 0) & (self.weight.headroom.load() > 0)
             with code.loop(first_row & -PANEL, end_row, self.block_rows) as block:
                 self._block(block, batch, count, (first_row.max(block), end_row.min(block + self.block_rows)))
 
@@ -116,8 +128,19 @@ class LinearTask:
         start = self.staged + offset * self.arguments["token_bytes"]
         return InputTile(start, tokens, self.weight.depth, self.variant.inputs)
 
+    def _cases(self, tokens: Value) -> Iterator[tuple[int, bool, Value]]:
+        """The tiles that are generated: a height, whether it uses headroom, and when it runs."""
+        for height in [self.variant.lone_tile] if self.variant.lone_tile else range(1, self.height + 1):
+            if self._has_headroom:
+                yield height, True, tokens.equals(height) & self._has_headroom
+            yield (
+                height,
+                False,
+                tokens.equals(height) & ~self._has_headroom if self._has_headroom else tokens.equals(height),
+            )
+
     def _block(self, block: Value, batch: Value, count: Value, wanted: tuple[Value, Value]) -> None:
-        code, weight, lone_tile = self.code, self.weight, self.variant.lone_tile
+        code, weight, lone_tile, target = self.code, self.weight, self.variant.lone_tile, self.variant.target
         # A ragged last block repeats the last panel, and the epilogue drops those results.
         panels = [(block + row).min((weight.rows - 1) & -PANEL) for row in range(0, self.block_rows, PANEL)]
         rows = [panel + lane for panel in panels for lane in range(0, PANEL, self.lanes)]
@@ -131,10 +154,13 @@ class LinearTask:
                     self.prefetch_results((batch + offset + token) * weight.rows + block + row)
             next_block = weight.codes(block + self.block_rows)
             lookahead = None if lone_tile else Lookahead(next_block + offset // self.height * share, stride)
-            for height in [lone_tile] if lone_tile else range(1, self.height + 1):
-                with code.when(tokens.equals(height)):
-                    inputs = self._inputs(offset, height)
-                    TileProduct(code, self.variant.target, weight, rows, inputs, height, self.results, lookahead).emit()
+            for height, has_headroom, applies in self._cases(tokens):
+                with code.when(applies):
+                    inputs, dot = (
+                        self._inputs(offset, height),
+                        target.dot(self.variant.operands._replace(has_headroom=has_headroom)),
+                    )
+                    TileProduct(code, target, weight, rows, inputs, height, self.results, lookahead, dot).emit()
             self._epilogue(self._inputs(offset, tokens), tokens, batch + offset, block, *wanted)
 
     def _epilogue(

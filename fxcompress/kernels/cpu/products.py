@@ -11,7 +11,7 @@ from fxcompress.formats.bit_fields import QUAD
 from fxcompress.formats.quantized import ceil_div
 from fxcompress.formats.tiles import LINE, PANEL, whole_words
 from fxcompress.kernels.cpu.activations import RUN, InputTile
-from fxcompress.kernels.cpu.dot import Operands
+from fxcompress.kernels.cpu.dot import Dot
 from fxcompress.kernels.cpu.targets import Target
 from fxcompress.kernels.cpu.vector import F32, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
@@ -53,11 +53,12 @@ class TileProduct:
     results: Pointer
     lookahead: Lookahead | None
     """None where this is the only tile, so that it streams the weights once."""
+    dot: Dot
 
     def __post_init__(self) -> None:
         self._lanes = self.target.lanes
         self._cells = list(itertools.product(range(self.tokens), range(len(self.rows))))
-        self._chains = chains_for(len(self._cells))
+        self._chains = 1 if self.inputs.coding.integer and self.dot.is_quick else chains_for(len(self._cells))
         self._codes = [self.weight.codes(row) for row in self.rows]
 
     def emit(self) -> None:
@@ -93,7 +94,7 @@ class TileProduct:
 
     def _integer_product(self) -> None:
         code, lanes, coding = self.code, self._lanes, self.weight.coding
-        dot = self.target.dot(Operands(coding.bits, self.inputs.coding.limit))
+        dot = self.dot
         sums = {cell: Variable(code.constant(0, F32, lanes)) for cell in self._cells}
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
             # Each sum starts at -zero * sum(inputs), which leaves the inner loop with bare codes.

@@ -32,7 +32,19 @@ class WeightCoding(NamedTuple):
         return cls(format.bits, group, *flags, format.midpoint, chunk_width(format))
 
 
-WEIGHT_ARGUMENTS = ("rows", "columns", "groups", "depth", "panel_bytes", "scales", "zeros", "centre", "gain", "shift")
+WEIGHT_ARGUMENTS = (
+    "rows",
+    "columns",
+    "groups",
+    "depth",
+    "panel_bytes",
+    "scales",
+    "zeros",
+    "centre",
+    "gain",
+    "shift",
+    "headroom",
+)
 
 
 def weight_arguments(format: WeightFormat) -> list[int]:
@@ -50,6 +62,7 @@ class PackedWeight:
         start = arguments["weight"]
         self._codes = code.pointer(start, I8)
         self._scales = Floats(code, start + arguments["scales"], torch.bfloat16)
+        self.headroom = code.pointer(start + arguments["headroom"], I8)
         self._zeros = code.pointer(start + arguments["zeros"], I8)
         self.centre, self.gain, self.shift = (
             Floats(code, start + arguments[name], torch.float32) for name in ("centre", "gain", "shift")

@@ -11,10 +11,12 @@ from torch.fx import GraphModule
 from fxcompress import kernels
 from fxcompress.algorithms.precision import Evidence, Recipe, folded_gain, quantize_layer
 from fxcompress.errors import PlanError
-from fxcompress.formats.packing import pack, packed_bytes
+from fxcompress.formats.packing import CPU, pack, packed_bytes
 from fxcompress.graph.constants import View, as_constant, covers, readers
 from fxcompress.graph.nodes import arguments
 from fxcompress.graph.rewrite import rewrite
+from fxcompress.kernels.cpu.dot import Operands
+from fxcompress.kernels.cpu.targets import host_target
 from fxcompress.passes.ledger import Ledger, Thinning, only_step
 from fxcompress.passes.quantization.candidates import PRUNED, Candidate, obstacle, op_for
 from fxcompress.passes.quantization.convolutions import FUSIONS, mend_layouts
@@ -102,6 +104,7 @@ class Quantizer:
 
     def recipe(self, candidate: Candidate) -> Recipe:
         recipe = candidate.step.recipe(candidate.format, self.has_data)
+        recipe = recipe._replace(wants_headroom=self.device == CPU and host_target().gains_from_headroom(Operands(8)))
         return recipe if candidate.has_one_input else recipe._replace(corrects_bias=False)
 
     def evidence(self, candidate: Candidate) -> Evidence:

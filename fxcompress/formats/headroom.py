@@ -1,0 +1,29 @@
+"""When 8-bit weights can meet inputs that are not negative in 16-bit sums, which doubles the speed of AVX2."""
+
+import torch
+from torch import Tensor
+
+from fxcompress.formats.bit_fields import QUAD
+from fxcompress.formats.quantized import GROUP_MULTIPLE, QuantizedWeight, WeightFormat, in_groups
+
+LARGEST_SUM = (2**15 - 1) // 127
+ADDENDS = GROUP_MULTIPLE // 2
+"""Weights that share a 16-bit sum: the first or the second pair of each quad, in a run of 16 columns."""
+
+
+def can_have_headroom(format: WeightFormat) -> bool:
+    return format.bits == 8 and format.symmetric and not format.fp8
+
+
+def largest_sums(values: Tensor) -> Tensor:
+    """Along the last axis, the most that the positive, or the negative, weights of one sum add up to."""
+    pairs = in_groups(values, GROUP_MULTIPLE).unflatten(-1, (-1, QUAD))
+    total, size = (each.sum(-2).unflatten(-1, (2, 2)).sum(-1) for each in (pairs, pairs.abs()))
+    return (size / 2 + total.abs() / 2).amax((-2, -1))
+
+
+def has_headroom(weight: QuantizedWeight) -> bool:
+    """Most weights that have none show that in their first rows."""
+    slabs = weight.codes.tensor_split([1, 16, *range(256, len(weight.codes), 256)])
+    sums = (largest_sums(slab.to(torch.float32) - weight.format.midpoint) for slab in slabs)
+    return can_have_headroom(weight.format) and all(bool((each <= LARGEST_SUM).all()) for each in sums)
