@@ -252,6 +252,8 @@ def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidenc
         error, activations = _measure(trial, part, rung, extremes)
         if _is_within(error, floor, allowed):
             break
+    if search == "roomy" and not activations.quantized:  # centred inputs may do in 8 bits, which gains far more
+        return quantize_layer(weight, format, recipe._replace(wants_headroom=False), evidence)
     if mean is None:
         return Choice(quantized, activations, error, tuple(methods))
     choice = Choice(quantized, activations, error, (*methods, "bias correction"), _mean_error(weight, quantized, mean))

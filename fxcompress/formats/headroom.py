@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from fxcompress.formats.bit_fields import QUAD
-from fxcompress.formats.quantized import GROUP_MULTIPLE, QuantizedWeight, WeightFormat, in_groups
+from fxcompress.formats.bit_fields import CHUNK, QUAD
+from fxcompress.formats.quantized import QuantizedWeight, WeightFormat, in_groups
 
 LARGEST_SUM = (2**15 - 1) // 127
-ADDENDS = GROUP_MULTIPLE // 2
-"""Weights that share a 16-bit sum: the first or the second pair of each quad, in a run of 16 columns."""
+ADDENDS = CHUNK // 2
+"""Weights that share a 16-bit sum: the first or the second pair of each quad, in a chunk."""
 
 
 def can_have_headroom(format: WeightFormat) -> bool:
@@ -17,7 +17,7 @@ def can_have_headroom(format: WeightFormat) -> bool:
 
 def largest_sums(values: Tensor) -> Tensor:
     """Along the last axis, the most that the positive, or the negative, weights of one sum add up to."""
-    pairs = in_groups(values, GROUP_MULTIPLE).unflatten(-1, (-1, QUAD))
+    pairs = in_groups(values, CHUNK).unflatten(-1, (-1, QUAD))
     total, size = (each.sum(-2).unflatten(-1, (2, 2)).sum(-1) for each in (pairs, pairs.abs()))
     return (size / 2 + total.abs() / 2).amax((-2, -1))
 

@@ -26,6 +26,8 @@ class InputCoding(NamedTuple):
     """Columns over which neither the weight's nor the input's scale changes."""
     limit: int = 127
     is_static: bool = False
+    has_sums: bool = True
+    """Of the codes. They make up for a weight's zero, unless the dot product takes it off."""
 
     def bytes_per_token(self, depth: int) -> int:
         return depth + 8 * ceil_div(depth, self.segment) if self.integer else 4 * depth
@@ -125,11 +127,13 @@ def _quantize(code: Code, row: Pointer, tile: InputTile, token: Value, per_token
         with code.loop(start, stop, RUN) as column:
             codes = nearest_integers((row + column).load(RUN) * inverse)
             tile.run(token, column).store(codes.to(I8))
-            negated_sum.value = negated_sum.value - codes
+            if tile.coding.has_sums:
+                negated_sum.value = negated_sum.value - codes
             if tile.signs:
                 tile.signs.value |= codes.to(I8)
         tile.scale(token, start).store(scale)
-        tile.negated_sum(token, start).store(negated_sum.value.reduce("add"))
+        if tile.coding.has_sums:
+            tile.negated_sum(token, start).store(negated_sum.value.reduce("add"))
 
 
 def _round_to_fp8(code: Code, row: Pointer, tile: InputTile, token: Value, per_token: _Scales) -> None:

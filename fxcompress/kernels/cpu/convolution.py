@@ -48,7 +48,13 @@ class _Launch(NamedTuple):
     sizes: bytes
     scratch_bytes: int
     formats: Convolution
-    out_shape: tuple[int, ...]
+    x_strides: tuple[int, ...]
+    out_shape: torch.Size
+    out_strides: tuple[int, ...]
+
+
+def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -62,7 +68,12 @@ def _launch(
     bounds = map(float_bits, (-math.inf if low is None else low, math.inf if high is None else high))
     sizes = (*sizes_of(schedule, formats.format, formats.activations), *_geometry(formats, shape), *bounds)
     tasks, packed = schedule.token_parts * schedule.row_parts, struct.pack(f"{len(sizes)}q", *sizes)
-    return _Launch(_kernel(variant), tasks, packed, tasks * schedule.task_bytes, formats, out_shape)
+    axis = formats.window.channel_axis
+    x_shape = *shape[:axis], *shape[axis + 1 :], shape[axis]
+    x, out = (torch.empty(each, device="meta").movedim(-1, axis) for each in (x_shape, out_shape))
+    return _Launch(
+        _kernel(variant), tasks, packed, tasks * schedule.task_bytes, formats, x.stride(), out.shape, out.stride()
+    )
 
 
 def quantized_convolution(
@@ -77,14 +88,12 @@ def quantized_convolution(
     high: float | None,
 ) -> Tensor:
     launch = _launch(x.shape, x.dtype, (window, format, activations), low, high, torch.get_num_threads())
-    kernel, tasks, sizes, scratch_bytes, formats, out_shape = launch
-    axis = formats.window.channel_axis
-    out = x.new_empty(*out_shape).movedim(-1, axis)
+    kernel, tasks, sizes, scratch_bytes, formats, x_strides, out_shape, out_strides = launch
+    out = x.new_empty_strided(out_shape, out_strides)
     formats.check_tensors(out, weight, bias, residual, CPU)
     prefer_huge_pages(out)
-    x, weight = x.movedim(axis, -1).contiguous(), weight.contiguous()
-    bias = None if bias is None else bias.contiguous()
-    residual = None if residual is None else residual.movedim(axis, -1).contiguous()
-    addresses = (0 if each is None else each.data_ptr() for each in (residual, x, weight, bias, out))
+    x, weight, bias = _laid_out(x, x_strides), weight.contiguous(), None if bias is None else bias.contiguous()
+    residual = None if residual is None else _laid_out(residual, out_strides)
+    addresses = [0 if each is None else each.data_ptr() for each in (residual, x, weight, bias, out)]
     kernel.run(tasks, _pack_pointers(*addresses, scratch.reserve(scratch_bytes)) + sizes)
     return out

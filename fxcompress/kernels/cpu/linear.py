@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxcompress.formats.bit_fields import CHUNK
 from fxcompress.formats.packing import check_packed
 from fxcompress.formats.quantized import LARGEST_GROUP, ActivationFormat, WeightFormat, ceil_div, round_up
 from fxcompress.formats.tiles import LINE, layout_of
 from fxcompress.kernels.checks import check_bias, check_linear
 from fxcompress.kernels.cpu.activations import RUN, InputCoding
+from fxcompress.kernels.cpu.dot import Operands
 from fxcompress.kernels.cpu.jit import Kernel, float_bits
 from fxcompress.kernels.cpu.linear_kernel import POINTERS, LinearVariant, Schedule, generate_linear
 from fxcompress.kernels.cpu.memory import prefer_huge_pages, scratch
@@ -42,9 +44,17 @@ def linear_variant(
     segment = weight.group or (activations.group if grouped else None) or LARGEST_GROUP
     weight = weight._replace(chunk=math.gcd(weight.chunk, segment))
     is_integer, is_static = activations.quantized and not activations.fp8, activations.peak is not None
-    inputs = InputCoding(is_integer, activations.fp8, grouped, segment, activations.limit, is_static)
+    needs_sums = not format.symmetric or target.dot(Operands(format.bits, activations.limit)).offset != format.midpoint
+    inputs = InputCoding(is_integer, activations.fp8, grouped, segment, activations.limit, is_static, needs_sums)
     variant = LinearVariant(target, weight, inputs, dtype, None)
-    return variant._replace(lone_tile=tokens) if 0 < tokens <= variant.tile.tokens else variant
+    if 0 < tokens <= variant.tile.tokens:
+        return variant._replace(lone_tile=tokens)
+    has_whole_chunks = segment % CHUNK == layout_of(format).depth % CHUNK == 0
+    return (
+        variant._replace(weight=weight._replace(chunk=CHUNK))
+        if variant.looks_for_headroom and has_whole_chunks
+        else variant
+    )
 
 
 def schedule_for(variant: LinearVariant, format: WeightFormat, tokens: int, threads: int, groups: int = 1) -> Schedule:

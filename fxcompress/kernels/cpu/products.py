@@ -101,8 +101,8 @@ class TileProduct:
             zeros = [self.weight.grid(row, start, lanes)[1] - dot.offset for row in self.rows]
             totals = {}
             for token, vector in self._cells:
-                negated_sum = self.inputs.negated_sum(token, start).load()
-                initial = negated_sum * zeros[vector]
+                has_sums = self.inputs.coding.has_sums
+                initial = zeros[vector] * (self.inputs.negated_sum(token, start).load() if has_sums else 0)
                 for chain in range(self._chains):
                     totals[token, vector, chain] = Variable(code.constant(0, I32, lanes) if chain else initial)
             with self._columns(start, coding.chunk) as column:

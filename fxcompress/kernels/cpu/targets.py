@@ -44,7 +44,7 @@ TARGETS = {
     for target in (  # fastest first
         Target("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, dot.VnniDot, Tile(8, 2), Tile(8, 2), Tile(6, 4)),
         Target("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, dot.VnniDot, Tile(5, 2), Tile(5, 2), Tile(6, 2)),
-        Target("avx2", "x86_64", _AVX2, 8, dot.avx2_dot, Tile(4, 2), Tile(5, 2), Tile(6, 2)),
+        Target("avx2", "x86_64", _AVX2, 8, dot.avx2_dot, Tile(5, 2), Tile(5, 2), Tile(6, 2)),
         Target("arm-dot", "aarch64", ("neon", "dotprod"), 4, dot.ArmDot, Tile(5, 4), Tile(4, 4), Tile(4, 4)),
         Target("portable", None, (), 4, dot.PortableDot, Tile(2, 4), Tile(2, 4), Tile(2, 4)),
     )
