@@ -18,6 +18,10 @@ PIECE = 1 << 14
 """Elements of one group that a kernel takes at a time, when their statistics are known."""
 
 
+_SLAB = {"cpu": 1 << 18, "cuda": 1 << 23}
+"""Elements whose temporaries stay in the cache."""
+
+
 class Scheme(NamedTuple):
     bits: int
     symmetric: bool
@@ -37,12 +41,15 @@ class Scheme(NamedTuple):
         if not self.is_signs:
             extremes = groups.aminmax() if len(groups) == 1 else (groups.amin(1), groups.amax(1))
             return torch.stack(list(extremes), dim=-1).view(-1, 2).float()
-        sizes = groups.abs().float()
-        mean = sizes.mean(1)
+        slabs = groups.split(max(1, _SLAB[groups.device.type] // len(groups)), dim=1)
+        mean = sum(slab.abs().sum(1, dtype=torch.float32) for slab in slabs) / torch.tensor(groups.shape[1])
         if self.bits == 1:
             return torch.stack([mean * 0, mean], dim=1)
-        is_large = sizes > TERNARY_THRESHOLD * mean[:, None]
-        return torch.stack([TERNARY_THRESHOLD * mean, (sizes * is_large).sum(1) / is_large.sum(1).clamp(min=1)], dim=1)
+        threshold, total, count = TERNARY_THRESHOLD * mean, torch.zeros_like(mean), torch.zeros_like(mean)
+        for sizes in (slab.abs().float() for slab in slabs):
+            is_large = (sizes - threshold[:, None]).sign_().clamp_(min=0)
+            total, count = total + torch.linalg.vecdot(sizes, is_large), count + is_large.sum(1)
+        return torch.stack([threshold, total / count.clamp(min=1)], dim=1)
 
 
 def _check_groups(count: int, groups: int) -> None:
@@ -133,6 +140,7 @@ class Backend(NamedTuple):
     run: Callable[[Job, Tensors, int, int], None]
     workers: Callable[[Tensor], int]
     """How many groups keep the device busy."""
+    allocated: Callable[[Tensor], Tensor] = lambda fresh: fresh
 
     def _statistics(self, x: Tensor, groups: int, scheme: Scheme) -> Tensor | None:
         """Of groups so few and so large that they must be cut into pieces."""
@@ -143,13 +151,13 @@ class Backend(NamedTuple):
         codes, parameters = quantize_results(x, groups, bits, symmetric)
         x, scheme, size = x.contiguous(), Scheme(bits, symmetric), x.numel() // groups
         straddles, statistics = bits == 4 and size % 2 == 1, self._statistics(x, groups, scheme)
-        codes = torch.empty_like(x, dtype=torch.int8) if straddles else codes
+        codes = torch.empty_like(x, dtype=torch.int8) if straddles else self.allocated(codes)
         job = Job("quantize", scheme, x.dtype, bits == 4 and not straddles, statistics is not None)
         self.run(job, Tensors(x, codes, parameters, statistics), groups, size)
         return nibbles_joined(codes) if straddles else codes, parameters
 
     def dequantize(self, codes: Tensor, parameters: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-        out, groups = dequantize_result(codes, parameters, bits, dtype), len(parameters)
+        out, groups = self.allocated(dequantize_result(codes, parameters, bits, dtype)), len(parameters)
         size = out.numel() // groups
         straddles = bits == 4 and size % 2 == 1
         job = Job("dequantize", Scheme(bits, parameters.shape[1] == 1), dtype, bits == 4 and not straddles, True)
@@ -160,7 +168,8 @@ class Backend(NamedTuple):
     def fake_quantize(
         self, x: Tensor, groups: int, bits: int, symmetric: bool, bounds: Tensor | None, seed: Tensor | None
     ) -> Tensor:
-        out, scheme, x = fake_result(x, groups, bits, symmetric, bounds, seed), Scheme(bits, symmetric), x.contiguous()
+        out = self.allocated(fake_result(x, groups, bits, symmetric, bounds, seed))
+        scheme, x = Scheme(bits, symmetric), x.contiguous()
         statistics = self._statistics(x, groups, scheme) if bounds is None else bounds.contiguous()
         job = Job("fake_quantize", scheme, x.dtype, False, statistics is not None, seed is not None)
         self.run(job, Tensors(x, out, None, statistics, seed), groups, x.numel() // groups)

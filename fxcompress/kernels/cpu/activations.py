@@ -37,7 +37,7 @@ class InputTile:
     """A few tokens, stored [depth / RUN][tokens][RUN], then a scale and a sum of codes for [segments][tokens]."""
 
     def __init__(self, start: Pointer, tokens: Value | int, depth: Value, coding: InputCoding) -> None:
-        self.coding, self.depth, self._tokens = coding, depth, tokens
+        self.coding, self.depth, self.tokens = coding, depth, tokens
         self._values = start.cast(I8 if coding.integer else F32)
         self.signs: Variable | None = None
         """If given, it gets the bits of every code that is staged."""
@@ -45,10 +45,10 @@ class InputTile:
 
     def run(self, token: Value | int, column: Value) -> Pointer:
         """A token's run, for a column that is a multiple of RUN."""
-        return self._values + column * self._tokens + token * RUN
+        return self._values + column * self.tokens + token * RUN
 
     def _statistic(self, token: Value | int, column: Value) -> Pointer:
-        return self._statistics + column // self.coding.segment * self._tokens * 2 + token * 2
+        return self._statistics + column // self.coding.segment * self.tokens * 2 + token * 2
 
     def scale(self, token: Value | int, column: Value) -> Pointer:
         return self._statistic(token, column).cast(F32)
@@ -124,9 +124,11 @@ def _segments(code: Code, row: Pointer, tile: InputTile, per_token: _Scales) -> 
 def _quantize(code: Code, row: Pointer, tile: InputTile, token: Value, per_token: _Scales) -> None:
     with _segments(code, row, tile, per_token) as (start, stop, scale, inverse):
         negated_sum = Variable(code.constant(0, I32, RUN))
+        first, place, stride = tile.run(token, start), Variable(code.index(0)), code.index(tile.tokens) * RUN
         with code.loop(start, stop, RUN) as column:
             codes = nearest_integers((row + column).load(RUN) * inverse)
-            tile.run(token, column).store(codes.to(I8))
+            (first + place.value).store(codes.to(I8))
+            place.value += stride
             if tile.coding.has_sums:
                 negated_sum.value = negated_sum.value - codes
             if tile.signs:

@@ -102,7 +102,6 @@ class _ConvolutionTask(LinearTask):
     def finish(self, position: Value, values: Value, count: Value | None) -> None:
         total = Variable(values)
         with self.code.when(self.arguments["residual"] > 0):
-            total.value = values + self._residual.load(position, self.lanes, count)
-        low, high = (self.arguments[name].as_float().splat(self.lanes) for name in ("low", "high"))
-        values = low.max(total.value)  # in this order, a NaN stays
-        super().finish(position, (high < values).where(high, values), count)
+            total.value = values + self._residual.load(position, self.block_rows, count)
+        low, high = (self.arguments[name].as_float().splat(self.block_rows) for name in ("low", "high"))
+        super().finish(position, high.min(low.max(total.value)), count)  # in this order, a NaN stays

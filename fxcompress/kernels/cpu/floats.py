@@ -1,11 +1,12 @@
 """Load and store float32 vectors from memory of any float type.
 
-The conversions are integer code because LLVM's own call a C runtime on processors that lack the instructions.
+Without the instructions, conversions are integer code, because LLVM's own call a C runtime.
 """
 
 from typing import Self
 
 import torch
+from llvmlite import ir
 
 from fxcompress.kernels.cpu.vector import F32, I16, I32, I64, Code, Pointer, Value
 
@@ -14,6 +15,7 @@ _INFINITY = 0x7F800000
 _HALF_INFINITY = 0x7C00
 _HALF_SMALLEST_NORMAL = 0x0400
 _HALF_REBIAS = (127 - 15) << 23
+_HALF_MAX = 65504.0
 _HALF_MAX_AS_FLOAT = 0x477FE000
 _ONE_HALF = 0x3F000000
 _FP8_REBIAS = (127 - 7) << 23
@@ -91,6 +93,10 @@ class Floats:
         stored = (self.start + offset).load(lanes, count)
         if self._dtype == torch.float32:
             return stored
+        if self._dtype == torch.float16 and stored.code.converts_halves:
+            builder, is_vector = stored.code.builder, bool(lanes)
+            half, single = (ir.VectorType(each, lanes) if is_vector else each for each in (ir.HalfType(), F32))
+            return Value(stored.code, builder.fpext(builder.bitcast(stored.raw, half), single))
         bits = stored.to(I32, signed=False)
         return (_from_half(bits) if self._dtype == torch.float16 else bits << 16).view(F32)
 
@@ -98,6 +104,12 @@ class Floats:
         (self.start + offset).prefetch(level)
 
     def store(self, offset: Value, values: Value, count: Value | None = None) -> None:
-        if self._dtype != torch.float32:
+        if self._dtype == torch.float16 and values.code.converts_halves and values.lanes:
+            bits, builder = values.view(I32), values.code.builder
+            is_finite = (bits & MAGNITUDE) < _INFINITY
+            limited = is_finite.where(values.max(-_HALF_MAX).min(_HALF_MAX), values)
+            halves = builder.fptrunc(limited.raw, ir.VectorType(ir.HalfType(), values.lanes))
+            values = Value(values.code, builder.bitcast(halves, ir.VectorType(I16, values.lanes)))
+        elif self._dtype != torch.float32:
             values = (_to_half if self._dtype == torch.float16 else _to_bfloat)(values.view(I32)).to(I16)
         (self.start + offset).store(values, count)

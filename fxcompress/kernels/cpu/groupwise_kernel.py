@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 from fxcompress.formats.quantized import SMALLEST_PEAK
+from fxcompress.formats.tiles import LINE
 from fxcompress.kernels.cpu.floats import MAGNITUDE, Floats, nearest_integers
 from fxcompress.kernels.cpu.linear_kernel import share_of
 from fxcompress.kernels.cpu.vector import F32, I8, I16, I32, Code, Value, Variable
@@ -28,8 +29,7 @@ def _ordered(bits: Value) -> Value:
 
 def _clamped(values: Value, low: float, high: float) -> Value:
     """A NaN stays."""
-    values = values.paired(low)[1].max(values)
-    return (values > high).where(values.paired(high)[1], values)
+    return values.paired(high)[1].min(values.paired(low)[1].max(values))
 
 
 def _rounded(values: Value) -> Value:
@@ -113,7 +113,8 @@ class GroupwiseKernel:
         return reach + (reach - reach)
 
     def _load(self, position: Value, count: Value | None) -> Value:
-        self.x.prefetch(position + self.count.min(8 * _AHEAD) + _AHEAD, level=2)
+        for line in range(0, self.lanes, LINE // self.job.dtype.itemsize):
+            self.x.prefetch(position + self.count.min(8 * _AHEAD) + (_AHEAD + line), level=1)
         return self.x.load(position, self.lanes, count)
 
     def quantize(self) -> None:
@@ -127,7 +128,7 @@ class GroupwiseKernel:
 
         def store(position: Value, count: Value | None) -> None:
             scaled = self._load(position, count) * multiplier
-            levels = nearest_integers(_clamped((scaled + offset if offset else scaled).max(-half), -half, half - 1))
+            levels = nearest_integers((scaled + offset if offset else scaled).max(-half).min(half - 1))
             if self.job.is_packed:
                 pairs = levels.to(I8).view(I16)
                 (codes + position // 2).store(((pairs << 4) | ((pairs >> 8) & 0xF)).to(I8), count and count // 2)
@@ -143,8 +144,9 @@ class GroupwiseKernel:
         def store(position: Value, count: Value | None) -> None:
             if self.job.is_packed:
                 pairs = (codes + position // 2).load(self.lanes // 2, count and count // 2)
-                doubled = pairs.shuffled(pairs, [lane // 2 for lane in range(self.lanes)]).to(I32)
-                levels = (doubled << (self.code.lane_numbers(self.lanes) & 1) * 4 + 24).shift_right_signed(28).to(F32)
+                # Each nibble goes to the top of a byte of its own, where it counts 16 times.
+                wide = pairs.to(I16, signed=False)
+                levels = (((wide << 12) | wide) & -0x0F10).view(I8).to(I32).to(F32) * (1 / 16)
             else:
                 levels = (codes + position).load(self.lanes, count).to(I32).to(F32)
             self.out.store(position, (levels - offset if offset else levels) * scale, count)

@@ -86,7 +86,7 @@ class LinearTask:
         self.x, self.bias, self.out = (Floats(code, arguments[name], variant.dtype) for name in ("x", "bias", "out"))
         self.height, self.lanes = variant.tile.tokens, variant.target.lanes
         self.block_rows = variant.tile.vectors * self.lanes
-        self.results = code.stack(F32, self.height * self.block_rows + self.lanes)
+        self.results = code.stack(F32, (self.height + 1) * self.block_rows)
         scratch = code.pointer(arguments["scratch"], I8) + task * arguments["task_bytes"]
         self.row, self.staged = scratch.cast(F32), scratch + (self.weight.depth + RUN) * 4
 
@@ -166,7 +166,7 @@ class LinearTask:
     def _epilogue(
         self, inputs: InputTile, tokens: Value, first_token: Value, block: Value, first_row: Value, end_row: Value
     ) -> None:
-        code, lanes, weight = self.code, self.lanes, self.weight
+        code, lanes, weight = self.code, self.block_rows, self.weight
         addend: Pointer = code.stack(F32, lanes)
 
         def finish(offset: Value, count: Value | None) -> None:

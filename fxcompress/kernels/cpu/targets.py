@@ -32,11 +32,15 @@ class Target:
     matrix_tile: Tile
     """For float operands that need no decoding, so that nearly all registers hold sums."""
 
+    @property
+    def converts_halves(self) -> bool:
+        return self.architecture is not None
+
     def gains_from_headroom(self, operands: dot.Operands) -> bool:
         return type(self.dot(operands)) is not type(self.dot(operands._replace(has_headroom=True)))
 
 
-_AVX2 = ("avx2", "fma", "bmi2")
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 TARGETS = {

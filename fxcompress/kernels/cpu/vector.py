@@ -127,7 +127,7 @@ class Value:
         return self.code.intrinsic(f"llvm.{name}.{_suffix(self.raw.type)}", self.raw.type, self, *operands)
 
     def min(self, other: Operand) -> "Value":
-        return self._elementwise("smin", other)
+        return (self < other).where(self, other) if self.element == F32 else self._elementwise("smin", other)
 
     def max(self, other: Operand) -> "Value":
         """For floats, `other` where either is NaN, which is one instruction on x86."""
@@ -203,7 +203,9 @@ class Variable:
 class Code:
     """One function under construction: `void kernel(i64 first_task, i64 end_task, i64* arguments)`."""
 
-    def __init__(self) -> None:
+    def __init__(self, converts_halves: bool = False) -> None:
+        self.converts_halves = converts_halves
+        """Whether the processor has instructions for float16."""
         self.module = ir.Module()
         self._function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64, I64, ADDRESS]), "kernel")
         self._function.attributes.add("nounwind")
