@@ -21,8 +21,10 @@ from triton.backends.compiler import GPUTarget
 from fxcompress.formats.fragments import layout_of
 from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.kernels.cuda import attention, embedding, pruned, routes, tilings
+from fxcompress.kernels.convolution_call import Convolution
+from fxcompress.kernels.cuda import attention, convolution, embedding, groupwise, pruned, routes, tilings
 from fxcompress.kernels.cuda.attention_work import default_tiling
+from fxcompress.kernels.groupwise_call import Backend
 from fxcompress.kernels.pruned_call import Formats
 
 CASES = [
@@ -88,6 +90,36 @@ def linear_launches(gpu):
         embedding.float_rows(weight, layout_of(format), dtype, torch.empty(5, dtype=torch.long))
 
 
+def narrow_launches(gpu):
+    for text in ("4096x4100 int3/64 asymmetric", "4096x4096 int2/32 asymmetric", "4096x4096 binary/128"):
+        format, dtype = WeightFormat.parse(text), torch.bfloat16
+        weight = torch.empty(layout_of(format).shape, dtype=torch.int32)
+        for tokens in (16, 512):
+            problem = tilings.Problem(gpu, format, ActivationFormat(quantized=False), dtype, tokens)
+            yield {"case": f"{text}, {tokens}", "type": str(dtype)}
+            routes.run_linear(
+                problem, tilings.candidates(problem)[0], torch.empty(tokens, format.columns, dtype=dtype), weight, None
+            )
+    embedding.float_rows(weight, layout_of(format), dtype)
+    for groups, activations in ((1, "int8"), (2, "int8 static 2.5")):
+        formats = Convolution.parse(
+            f"3x3 stride 2x2 pad 1x1 and 1x1 dilation 1x1 groups {groups}", "256x1152 int8", activations
+        )
+        x, out = torch.empty(8, 56, 56, 128 * groups, dtype=dtype), torch.empty(8 * 28 * 28, 256, dtype=dtype)
+        yield {"case": f"convolution, {activations}", "type": "torch.int8"}
+        problem = tilings.Problem(gpu, formats.format, formats.activations, dtype, tilings.token_class(len(out)))
+        convolution.run_convolution(
+            problem, formats, x, torch.empty(layout_of(formats.format).shape, dtype=torch.int32), out[0], out
+        )
+    backend, x = Backend(groupwise.run_groupwise, lambda _: 1), torch.empty(64, 4096, dtype=dtype)
+    for groups, bits, symmetric in ((64, 8, True), (8192, 4, False)):
+        yield {"case": f"{groups} groups, {bits} bits", "type": str(dtype)}
+        backend.dequantize(*backend.quantize(x, groups, bits, symmetric), bits, dtype)
+        backend.fake_quantize(x, groups, bits, symmetric, None, torch.empty((), dtype=torch.int32))
+    backend.fake_quantize(x, 64, 2, True, None, None)
+    backend.fake_quantize(x, 1, 8, False, torch.empty(1, 2), None)
+
+
 def attention_launches(gpu):
     for settings in ATTENTION_CASES:
         call = random_call(**{"queries": 4096, "keys": 4096, "device": "meta"} | settings).for_kernel()
@@ -126,9 +158,7 @@ def builds(family, capability):
             built[kernel.hash] = describe(kernel) | labels
 
     with mock.patch.object(triton.JITFunction, "run", build_only), torch.device("meta"):
-        for each in {"linear": linear_launches, "attention": attention_launches, "pruned": pruned_launches}[family](
-            gpu
-        ):
+        for each in globals()[f"{family}_launches"](gpu):
             labels.update(each)
     return list(built.values())
 

@@ -6,6 +6,7 @@ import transformers
 from fxcompress.cli.subjects import SENTENCES
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "google-bert/bert-base-uncased"

@@ -6,15 +6,21 @@ import pytest
 import torch
 
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+from fxcompress.kernels.convolution_call import Convolution
 from fxcompress.kernels.cpu.attention_kernels import Backward, Forward, OneQuery
 from fxcompress.kernels.cpu.attention_tiles import AttentionVariant
+from fxcompress.kernels.cpu.convolution import convolution_variant
+from fxcompress.kernels.cpu.convolution_kernel import generate_convolution
 from fxcompress.kernels.cpu.embedding import generate_embedding
+from fxcompress.kernels.cpu.groupwise_kernel import GroupwiseKernel
 from fxcompress.kernels.cpu.jit import assembly
 from fxcompress.kernels.cpu.linear import linear_variant
 from fxcompress.kernels.cpu.linear_kernel import generate_linear
 from fxcompress.kernels.cpu.pruned import pruned_variant
 from fxcompress.kernels.cpu.pruned_kernel import generate_pruned
 from fxcompress.kernels.cpu.targets import TARGETS, host_target
+from fxcompress.kernels.cpu.vector import Code
+from fxcompress.kernels.groupwise_call import Job, Scheme
 from fxcompress.kernels.pruned_call import Formats
 
 CASES = [
@@ -68,6 +74,22 @@ def test_pruned_kernels_are_vector_code_and_call_no_runtime(name, architecture, 
     variant = pruned_variant(TARGETS[name], Formats.parse(*texts), torch.float16, tokens)
     listing = assembly(generate_pruned(variant), TARGETS[name], f"{architecture}-linux-gnu")
     assert len(re.findall(integer if texts[2] == "int8" else real, listing)) >= 8
+    assert not re.search(f"{absent}|{CALL}", listing)
+
+
+@pytest.mark.parametrize(("name", "architecture", "integer", "_", "absent"), CASES)
+def test_convolutions_and_quantizers_call_no_runtime(name, architecture, integer, _, absent):
+    target, window = TARGETS[name], "3x3 stride 1x1 pad 1x1 and 1x1 dilation 1x1 groups 1"
+    codes = [
+        generate_convolution(
+            convolution_variant(target, Convolution.parse(window, "64x576 int3/32", "int8"), torch.float32)
+        )
+    ]
+    for op in ("quantize", "dequantize", "fake_quantize"):
+        job = Job(op, Scheme(4, False), torch.float16, is_packed=True, is_stochastic=True)
+        codes.append(GroupwiseKernel(job, 16, True, Code(target.converts_halves)).code)
+    listing = "".join(assembly(code, target, f"{architecture}-linux-gnu") for code in codes)
+    assert len(re.findall(integer, listing)) > 16
     assert not re.search(f"{absent}|{CALL}", listing)
 
 

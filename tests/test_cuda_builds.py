@@ -63,7 +63,19 @@ def test_pruned_kernels_fit_the_gpu_and_tiles_use_tensor_cores(tmp_path, capabil
         assert ("HMMA" in kernel["loop"]) == ("tiles" in kernel["case"]), kernel
 
 
+@pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [("8.0", 163, SM_80), ("9.0", 227, SM_90)])
+def test_narrow_formats_convolutions_and_quantizers_fit_the_gpu(tmp_path, capability, shared_kib, instructions):
+    kernels = json.loads(run_script("tests/cuda_builds.py", "narrow", capability, TRITON_CACHE_DIR=str(tmp_path)))
+    assert {kernel["name"] for kernel in kernels} >= {"product_kernel", "_stage_kernel", "groupwise_kernel"}
+    assert [kernel for kernel in kernels if kernel["spills"] or kernel["shared"] > shared_kib << 10] == []
+    for kernel in (kernel for kernel in kernels if kernel["name"] == "product_kernel"):
+        assert {instructions[kernel["type"]], "LDGSTS"} <= set(kernel["loop"]), kernel
+        assert "STS" not in kernel["loop"], kernel
+
+
 def test_the_gpu_check_runs_every_step():
     table = run_script("tools/gpu_check.py", "--simulated")
     assert "FAILED" not in table
-    assert re.search(r"(?s)simulated sm_90.*right.*2\.8x.*0\.75x.*1\.5x.*2\.3x.*1\.2x FlexAttention.*pruned", table)
+    assert re.search(
+        r"(?s)simulated sm_90.*right.*2\.8x.*0\.75x.*1\.5x.*2\.3x.*1\.2x FlexAttention.*pruned.*cuDNN", table
+    )

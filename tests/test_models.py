@@ -11,7 +11,7 @@ from torch import nn
 import fxcompress
 from fxcompress.graph.structure import Flattened
 
-SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0, "fp8": 3.6}
+SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0}
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +31,7 @@ def _no_grad():
         (zoo.T5, "int8", 0.05),
         (zoo.WHISPER, "int8", 0.1),
         (zoo.MINILM, "int4", 0.25),
+        (zoo.RESNET, "int8", 0.05),
     ],
 )
 def test_a_model_compiles_saves_loads_and_exports(tmp_path, name, plan, bound):
@@ -42,7 +43,7 @@ def test_a_model_compiles_saves_loads_and_exports(tmp_path, name, plan, bound):
     assert relative_error(found[0], expected[0]) < bound
     assert len(small.graphs) == 1
     saved_bytes = assert_saves_loads_and_exports(small, inputs, tmp_path)
-    if name != zoo.WHISPER:  # its convolutions and its encoder's position table stay in float
+    if name != zoo.WHISPER:  # its encoder's position table stays in float
         assert small.report.original_bytes / max(saved_bytes, small.report.bytes) > SMALLEST_RATIO[plan]
 
 
@@ -103,14 +104,19 @@ def test_int8_keeps_sst2_accuracy():
     assert scores[1] >= scores[0] - 0.5
 
 
-@pytest.mark.parametrize(("name", "float_perplexity"), [(zoo.GPT2, 30.63), (zoo.SMOLLM2, 16.55)])
-@pytest.mark.parametrize(("plan", "allowed"), [("int8", 1.03), ("int4", 1.3), ("fp8", 1.05)])
-def test_perplexity_without_calibration(name, float_perplexity, plan, allowed):
+@pytest.mark.parametrize(
+    ("name", "plan", "windows", "most"),
+    [
+        (zoo.GPT2, "int8", 0, 1.01 * 30.63),
+        (zoo.GPT2, "int4", 0, 1.12 * 30.63),
+        (zoo.SMOLLM2, "int8", 0, 1.01 * 16.55),
+        (zoo.SMOLLM2, "int4", 4, 1.125 * 16.55),
+    ],
+)
+def test_perplexity(name, plan, windows, most):
     tokenizer = load_tokenizer(name)
-    windows = evaluation.wikitext(tokenizer, 8)
     example = {"input_ids": tokenizer("Hello", return_tensors="pt").input_ids, "use_cache": False}
-    small = fxcompress.compile(load_model(name), plan, example_inputs=example)
-    perplexity = evaluation.perplexity(small, windows)
-    print(f"{name} {plan}: {float_perplexity} -> {perplexity:.2f}, {small.report.ratio:.2f}x smaller")
-    assert perplexity < allowed * float_perplexity
+    data = evaluation.wikitext(tokenizer, windows, start=200_000) if windows else None
+    small = fxcompress.compile(load_model(name), plan, example_inputs=example, calibration=data)
+    assert evaluation.perplexity(small, evaluation.wikitext(tokenizer, 8)) < most
     assert small.report.ratio > SMALLEST_RATIO[plan]

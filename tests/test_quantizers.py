@@ -161,3 +161,14 @@ def test_opcheck():
         (ops.fake_quantize, (x.clone().requires_grad_(), 4, 5, True, None, torch.tensor(3, dtype=torch.int32))),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_a_large_result_is_recycled_only_once_nothing_reads_it():
+    codes, parameters = torch.ones(1 << 23, dtype=torch.int8), torch.ones(1, 1)
+    view = dequantize(codes, parameters)[5:]
+    second = dequantize(codes, 2 * parameters)
+    assert (view.max(), second.min()) == (1, 2)
+    address = second.data_ptr()
+    del second
+    third = dequantize(codes, 3 * parameters)
+    assert (view.max(), third.min(), third.data_ptr()) == (1, 3, address)

@@ -22,13 +22,15 @@ def run(small: bool, only: str) -> bool:
     """Whether all steps ran and gave right results. A missed speed target is shown, but is no failure."""
     import gpu_attention
     import gpu_pruning
+    import gpu_quantizers
     import gpu_steps
     import torch
 
     table, passed = Table("step", "measured", "target", "", box=None), True
     deadline = time.monotonic() + _SECONDS
     sizes = gpu_steps.SMALL if small else gpu_steps.FULL
-    for name, step in (*gpu_steps.steps(sizes), *gpu_attention.steps(small), *gpu_pruning.steps(small)):
+    others = (step for family in (gpu_attention, gpu_pruning, gpu_quantizers) for step in family.steps(small))
+    for name, step in (*gpu_steps.steps(sizes), *others):
         if only not in name:
             continue
         try:

@@ -13,6 +13,9 @@ from fxcompress.formats.quantized import Balance, QuantizedWeight, WeightFormat,
 _SLAB, _GPTQ_SLAB = 1 << 17, 1 << 24
 """Elements rounded at a time: the temporaries stay in the cache, and never double the model's memory."""
 
+_DAMPING_OF_FEW_LEVELS = {1: 0.1, 2: 0.03}
+"""With few levels, making up for an error soon pushes a value off its grid."""
+
 GridSearch = Literal["span", "roomy", "clip", "hqq"]
 
 
@@ -81,8 +84,10 @@ def gptq(
     if balance is not None:
         hessian = hessian * balance.gain * balance.gain[:, None]
     order = hessian.diagonal().argsort(descending=True, stable=True)
-    shares, costs = compensation_for(hessian[order][:, order])
-    back, groups_of = order.argsort(), (order // format.group_width).tolist()
+    hessian = hessian[order][:, order]
+    hessian.diagonal().mul_(1 + _DAMPING_OF_FEW_LEVELS.get(format.bits, 0))
+    shares, costs = compensation_for(hessian)
+    back, groups_of = order.argsort(), (order // format.group_width).cpu().tolist()
     importance = _grouped_importance(costs[back], format)
 
     def round_slab(slab: Tensor) -> _Rounded:

@@ -116,6 +116,15 @@ def _fake_attention_backward(gradient: Tensor, out: Tensor, statistics: Tensor, 
     return tuple(each.new_empty(each.shape) for each in arguments[:3])
 
 
+def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.weight, ctx.formats = inputs[1:3], pruned_call.Formats.parse(*inputs[4:])
+
+
+def _pruned_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Only for the input, which a budget needs to weigh the layers before this one."""
+    return gradient @ ctx.formats.dense(*ctx.weight).to(gradient.dtype), *[None] * 6
+
+
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:5])
     ctx.settings = inputs[5:]
@@ -135,5 +144,6 @@ def _no_second_derivative(ctx: Any, *gradients: Tensor) -> None:
     raise RuntimeError("sparse_attention has no second derivative")
 
 
+torch.library.register_autograd(pruned_linear, _pruned_gradient, setup_context=_keep_weight, lib=_library)
 torch.library.register_autograd(sparse_attention, _attention_gradients, setup_context=_keep_for_backward, lib=_library)
 torch.library.register_autograd(sparse_attention_backward, _no_second_derivative, lib=_library)

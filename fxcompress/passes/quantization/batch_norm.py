@@ -41,7 +41,7 @@ def batch_norm_rule(ledger: Ledger, is_selected: Callable[[str], bool]) -> Rule:
         )
         factors = gain / (variance + epsilon).sqrt()
         by_row, is_lost = (
-            factors.float().view(-1, *[1] * (len(weight.shape) - 1)),
+            factors.to(torch.promote_types(weight.dtype, torch.float32)).view(-1, *[1] * (len(weight.shape) - 1)),
             factors.abs() <= _SMALLEST_FACTOR * factors.abs().median(),
         )
         key = ledger.substitute(weight.view.key, (weight.value * by_row).to(weight.dtype), "batch norm folded")
