@@ -227,7 +227,7 @@ def test_a_model_on_the_cpu_is_calibrated_on_the_gpu_a_stage_at_a_time(gpu, monk
         lambda self, stage: (held.append([*self._weights.values()]), end_stage(self, stage))[1],
     )
     small, x = fxcompress.compile(model, "int4", calibration=[uneven(200, 32)] * 2, device=gpu), uneven(9, 32)
-    assert [[each.is_cuda for each in weights] for weights in held] == [[True] * 4] * 4
+    assert [[each.is_cuda for each in weights] for weights in held] == [[True] * 4] * 3 + [[True] * 2]
     assert all("gptq" in layer.methods for layer in small.report.layers)
     assert not any(parameter.is_cuda for parameter in model.parameters())
     assert small(x).is_cuda

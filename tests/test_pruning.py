@@ -134,6 +134,7 @@ def test_of_two_equal_neurons_one_stays():
     "reader", [nn.Conv2d(32, 8, 3, 2, 1, bias=False), nn.Conv2d(32, 8, 3, groups=2), nn.ConvTranspose2d(32, 8, 2)]
 )
 def test_a_convolution_is_refitted(reader):
+    reader.reset_parameters()  # it was made before the seed was set
     model, x = nn.Sequential(nn.Conv2d(3, 32, 1), nn.Tanh(), reader), torch.randn(2, 3, 9, 9)
     steps = (Prune(unit="channels", keep=0.5, refit=refit) for refit in (True, False))
     refitted, cut = (fxcompress.compile(model, step, calibration=[torch.randn(16, 3, 24, 24)]) for step in steps)

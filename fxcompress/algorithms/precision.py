@@ -252,7 +252,8 @@ def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidenc
         error, activations = _measure(trial, part, rung, extremes)
         if _is_within(error, floor, allowed):
             break
-    if search == "roomy" and not activations.quantized:  # centred inputs may do in 8 bits, which gains far more
+    # Headroom is not worth a coarse grid, nor float activations where centred ones might do in 8 bits.
+    if search == "roomy" and (floor > recipe.tolerance or not activations.quantized):
         return quantize_layer(weight, format, recipe._replace(wants_headroom=False), evidence)
     if mean is None:
         return Choice(quantized, activations, error, tuple(methods))

@@ -47,6 +47,9 @@ class FragmentLayout(NamedTuple):
     """Columns, padded so that each token's inputs start on a 16-byte boundary."""
     row_words: int
     first_plane_words: int
+    second_plane_bits: int
+    last_place: int
+    """Of the last plane's bits in a code."""
     shifts: int
     grid: int
     factors: int
@@ -62,14 +65,16 @@ class FragmentLayout(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(format: WeightFormat) -> FragmentLayout:
-    rows, columns = format.rows, format.columns
-    words = [round_up(columns, max(CHUNK, 8 * HALF // width)) * width // 32 for width, _ in planes(format.bits)]
+    rows, columns, parts = format.rows, format.columns, planes(format.bits)
+    words = [round_up(columns, max(CHUNK, 8 * HALF // width)) * width // 32 for width, _ in parts]
     sizes = [rows * sum(words), HALF * len(words), rows * format.groups, rows]
     sizes += [count * format.balanced for count in (columns, columns, rows)]
     offsets = itertools.accumulate(round_up(size, _VECTOR) for size in sizes)
     coding = format.bits, format.fp8, format.symmetric, format.balanced, format.midpoint
     widths = format.group_width, round_up(columns, GROUP_MULTIPLE), sum(words), words[0]
-    return FragmentLayout(rows, columns, *coding, format.groups, *widths, *offsets)
+    return FragmentLayout(
+        rows, columns, *coding, format.groups, *widths, format.bits - parts[0][0], parts[-1][1], *offsets
+    )
 
 
 def _sign_flip(format: WeightFormat) -> int:

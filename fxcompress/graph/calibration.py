@@ -1,6 +1,7 @@
 """Graphs of a model with the data for them, for passes that go through that data more than once."""
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -59,7 +60,7 @@ class Calibration:
 
     def probe(self, call: Call, observers: Observers, taps: Mapping[Graph, Taps]) -> None:
         """Without batches, the observers see the example, and made-up inputs."""
-        runs = self._watching(observers, taps)
+        runs = self._watching(Observed, observers, taps)
         for run, _ in self._taking(runs, [call]):
             run.observe(call.leaves)
         for tensors in probes(self.graphs[0]) if observers else ():
@@ -76,18 +77,19 @@ class Calibration:
         for run, call in self._taking(runs, self.track(batches, description)):
             run.observe(call.leaves)
 
-    def _watching(self, observers: Observers, taps: Mapping[Graph, Taps]) -> list[Observed]:
+    def _watching(self, kind: Callable[..., Run], observers: Observers, taps: Mapping[Graph, Taps]) -> list[Run]:
         runs = []
-        for graph in self.graphs:
-            own = graph.module.graph
-            masks, nodes = self._paddings[own].observers, [node for node in observers if node.graph is own]
-            watching = {node: [*masks.get(node, ()), *observers.get(node, ())] for node in [*masks, *nodes] if nodes}
-            runs.append(Observed(graph.module, self._constants, watching, taps.get(own, {}), self.device))
+        for module in (graph.module for graph in self.graphs):
+            own, masks = (
+                {node: each for node, each in observers.items() if node.graph is module.graph},
+                self._paddings[module.graph].observers,
+            )
+            runs.append(kind(module, self._constants, own, taps.get(module.graph, {}), masks, device=self.device))
         return runs
 
     def observe(self, observers: Observers, description: str) -> None:
         if observers and self._batches is not None:
-            self._run(self._watching(observers, {}), self._batches, description)
+            self._run(self._watching(Observed, observers, {}), self._batches, description)
 
     def stream(
         self, observers: Observers, taps: Mapping[Graph, Taps], held: Mapping[Node, int]
@@ -95,11 +97,7 @@ class Calibration:
         """Observe in stages. After each but the last, this gives the nodes that all batches have passed."""
         if self._batches is None or not (observers or any(taps.values())):
             return
-        runs = []
-        for graph in self.graphs:
-            own, masks = graph.module.graph, self._paddings[graph.module.graph].observers
-            watching = {node: each for node, each in observers.items() if node.graph is own}
-            runs.append(Staged(graph.module, self._constants, watching, taps.get(own, {}), masks, held, self.device))
+        runs = self._watching(functools.partial(Staged, held=held), observers, taps)
         # The graphs keep pace with each other, because a weight waits for its calls in all of them.
         stages = [(run, stage) for run in runs for stage in range(1, len(run.ends))]
         stages.sort(key=lambda each: each[1] / len(each[0].ends))

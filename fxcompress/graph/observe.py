@@ -29,10 +29,16 @@ class AllSeen(Exception):
 
 
 class Observed(Interpreter):
-    """Neither the inputs nor the model's state change when it runs."""
+    """Neither the inputs nor the model's state change when it runs. `masks` observe inputs, before all others do."""
 
     def __init__(
-        self, module: GraphModule, constants: Constants, observers: Observers, taps: Taps, device: torch.device
+        self,
+        module: GraphModule,
+        constants: Constants,
+        observers: Observers,
+        taps: Taps,
+        masks: Observers,
+        device: torch.device,
     ) -> None:
         # Weights are fetched one at a time, as the run reaches them.
         copy = module if device == CPU else on_device(module, device, attributes(module))
@@ -42,6 +48,8 @@ class Observed(Interpreter):
         copied = dict(zip(module.graph.nodes, copy.graph.nodes, strict=True))
         self.observers = {copied[node]: each for node, each in observers.items()}
         self._taps = {copied[node]: each for node, each in taps.items()}
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._masks = {position: masks[node] for position, node in enumerate(inputs) if node in masks}
         self._last = max([*self.observers, *self._taps], default=None)
 
     def run_node(self, node: Node) -> Any:
@@ -58,6 +66,11 @@ class Observed(Interpreter):
             raise AllSeen
         return value
 
+    def show_masks(self, inputs: Sequence[Tensor] | Mapping[int, Tensor]) -> None:
+        for position, observers in self._masks.items():
+            for observer in observers:
+                observer(inputs[position])
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if self._rehearses and any(getattr(each, "dtype", None) in _INDEX_TYPES for each in tree_leaves(args)):
             target(*tree_map_only(Tensor, lambda tensor: tensor.to(CPU, copy=True), args), **kwargs)
@@ -67,8 +80,9 @@ class Observed(Interpreter):
         """On a GPU, an index out of range cannot be recovered from. With `may_fail`, the CPU tries each one first."""
         self._rehearses = may_fail and self._device != CPU
         if self._last:
+            self.show_masks(inputs := copies(tensors, self._device))
             with contextlib.suppress(AllSeen):
-                self.run(*copies(tensors, self._device))
+                self.run(*inputs)
             self.env.clear()
 
 

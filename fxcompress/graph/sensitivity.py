@@ -26,7 +26,7 @@ class Sensitivity(Observed):
     def __init__(
         self, graph: Captured, layers: Mapping[Node, int], padding: Padding, constants: Constants, device: torch.device
     ) -> None:
-        super().__init__(graph.module, constants, padding.observers, {}, device)
+        super().__init__(graph.module, constants, {}, {}, padding.observers, device)
         self._last = None
         pairs = zip(graph.module.graph.nodes, self.graph.nodes, strict=True)
         self._layers = {copy: (node, layers[node]) for node, copy in pairs if node in layers}
@@ -53,7 +53,8 @@ class Sensitivity(Observed):
     def observe(self, tensors: Any, may_fail: bool = False) -> None:
         self._rehearses = False
         with torch.enable_grad(), torch.autograd.graph.allow_mutation_on_saved_tensors():
-            results = self.run(*copies(tensors, self._device))
+            self.show_masks(inputs := copies(tensors, self._device))
+            results = self.run(*inputs)
             # A loss may come before the logits.
             for position, node, is_logits in [each for each in self._results if results[each[0]].ndim][:1]:
                 rows = self._padding.real_rows(node, results[position]).float()

@@ -45,7 +45,7 @@ def _stage_ends(held: Mapping[int, int], live: Sequence[int]) -> list[int]:
 
 
 class Staged(Observed):
-    """`held` gives the bytes that each layer adds to a stage. `masks` observe inputs, and do so in every stage."""
+    """`held` gives the bytes that each layer adds to a stage."""
 
     def __init__(
         self,
@@ -57,15 +57,14 @@ class Staged(Observed):
         held: Mapping[Node, int],
         device: torch.device,
     ) -> None:
-        super().__init__(module, constants, observers, taps, device)
+        super().__init__(module, constants, observers, taps, masks, device)
         self._rehearses, self._originals, nodes = False, list(module.graph.nodes), list(self.graph.nodes)
         self._inputs = self.graph.find_nodes(op="placeholder")
-        self._masks = {copy: masks[node] for node, copy in zip(self._originals, nodes, strict=True) if node in masks}
         self._nodes = nodes[: nodes.index(self._last) + 1] if self._last else []
         self._lazy = {node for node in self._nodes if node.op == "get_attr" and not is_written(node)}
         last_use = {each: at for at, node in enumerate(self._nodes) for each in (node, *node.all_input_nodes)}
         self._dying: list[list[Node]] = [[] for _ in self._nodes]
-        for node in last_use.keys() - self._lazy - self._masks.keys():
+        for node in last_use.keys() - self._lazy - {self._inputs[position] for position in self._masks}:
             self._dying[last_use[node]].append(node)
         made = (0 if node in self._lazy else _example_bytes(node) for node in self._nodes)
         freed = (sum(map(_example_bytes, each)) for each in self._dying)
@@ -80,9 +79,7 @@ class Staged(Observed):
         """The values of one batch after a stage, from those before it. They wait on the CPU."""
         start, stop = [0, *self.ends][stage : stage + 2]
         self.env = self._moved(values, self._device, start)
-        for mask, observers in self._masks.items():
-            for observer in observers:
-                observer(self.env[mask])
+        self.show_masks({position: self.env[self._inputs[position]] for position in self._masks})
         with contextlib.suppress(AllSeen):
             for node, dying in zip(self._nodes[start:stop], self._dying[start:stop], strict=True):
                 if node not in self._lazy:

@@ -43,7 +43,9 @@ def recycled(fresh: Tensor) -> Tensor:
     else:
         memory = mmap.mmap(-1, fresh.nbytes, flags=mmap.MAP_PRIVATE)
     weakref.finalize(owner := memoryview(memory), _keep, memory).atexit = False
-    result = fresh.new_empty(0).set_(torch.frombuffer(owner, dtype=torch.uint8).untyped_storage(), 0, fresh.shape)
+    result = fresh.new_empty(0).set_(
+        torch.frombuffer(owner, dtype=torch.uint8).untyped_storage(), 0, fresh.shape, fresh.stride()
+    )
     prefer_huge_pages(result)
     return result
 

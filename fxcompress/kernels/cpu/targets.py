@@ -9,6 +9,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from fxcompress.kernels.cpu import dot
+from fxcompress.kernels.cpu.dot import Operands
 
 
 class Tile(NamedTuple):
@@ -26,7 +27,7 @@ class Target:
     features: tuple[str, ...]
     lanes: int
     """32-bit lanes in a vector register."""
-    dot: Callable[[dot.Operands], dot.Dot]
+    dot: Callable[[Operands], dot.Dot]
     integer_tile: Tile
     float_tile: Tile
     matrix_tile: Tile
@@ -36,7 +37,7 @@ class Target:
     def converts_halves(self) -> bool:
         return self.architecture is not None
 
-    def gains_from_headroom(self, operands: dot.Operands) -> bool:
+    def gains_from_headroom(self, operands: Operands) -> bool:
         return type(self.dot(operands)) is not type(self.dot(operands._replace(has_headroom=True)))
 
 

@@ -60,7 +60,7 @@ class _Taps(NamedTuple):
 
 @triton.jit
 def _load(
-    source: tuple[tl.tensor, ...],
+    source: tl.tuple,
     weight: tl.tensor,
     first: tl.tensor,
     start: tl.tensor,
@@ -89,7 +89,7 @@ def _load(
 
 @triton.jit
 def _peaks(
-    source: tuple[tl.tensor, ...],
+    source: tl.tuple,
     weight: tl.tensor,
     first: tl.tensor,
     layout: tl.constexpr,

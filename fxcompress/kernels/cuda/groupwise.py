@@ -108,7 +108,7 @@ def _fake(
         return _rounded(_clamped(scaled, lowest, lowest + 2 * work.half - 1)) * step + zero
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group_count"])
 def groupwise_kernel(
     source: tl.tensor,
     out: tl.tensor,

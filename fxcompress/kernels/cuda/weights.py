@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from fxcompress.formats import fragments
-from fxcompress.formats.bit_fields import planes
 from fxcompress.kernels.cuda import pairs
 
 _HALF = tl.constexpr(fragments.HALF)
@@ -15,16 +14,6 @@ _HALF = tl.constexpr(fragments.HALF)
 @triton.constexpr_function
 def _common_divisor(first: int, second: int) -> int:
     return math.gcd(first, second)
-
-
-@triton.constexpr_function
-def _plane_width(bits: int, number: int) -> int:
-    return planes(bits)[number][0]
-
-
-@triton.constexpr_function
-def _plane_place(bits: int, number: int) -> int:
-    return planes(bits)[number][1]
 
 
 @triton.jit
@@ -73,8 +62,8 @@ def _add_plane(
     number: tl.constexpr,
 ) -> tl.tensor:
     """Set one plane's bits in pairs of codes. The result is [rows, chunks, steps, 4]."""
-    bits: tl.constexpr = _plane_width(layout.bits, number)
-    place: tl.constexpr = _plane_place(layout.bits, number)
+    bits: tl.constexpr = layout.second_plane_bits if number else layout.bits - layout.second_plane_bits
+    place: tl.constexpr = layout.last_place if number or not layout.second_plane_bits else 0
     first: tl.constexpr = layout.first_plane_words * number
     end: tl.constexpr = layout.row_words if number else layout.first_plane_words
     chunk: tl.constexpr = 8 * _HALF // bits
@@ -107,7 +96,7 @@ def _integer_pairs(
     shape: tl.constexpr = (grid.shape[0], grid.shape[1], width // grid.shape[1] // 2)
     if layout.bits < 8:
         codes = _add_plane(pairs.both(base), weight, layout, rows, start, width, 0)
-        if layout.first_plane_words < layout.row_words:
+        if layout.second_plane_bits:
             codes = _add_plane(codes, weight, layout, rows, start, width, 1)
         zeros = pairs.both(base + layout.midpoint) if layout.symmetric else pairs.pick_bytes(grid, 0x5050, base)
         return pairs.subtract(codes.reshape(shape), zeros, dtype)

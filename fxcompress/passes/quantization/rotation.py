@@ -41,7 +41,7 @@ def hadamard(size: int) -> Tensor:
 
 
 def turned(values: Tensor, block: int | None) -> Tensor:
-    return values if block is None else (values.unflatten(-1, (-1, block)) @ hadamard(block)).flatten(-2)
+    return values if block is None else (values.unflatten(-1, (-1, block)) @ hadamard(block).to(values)).flatten(-2)
 
 
 def _is_last(node: Node, axes: Any) -> bool:
