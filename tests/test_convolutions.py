@@ -44,7 +44,7 @@ def residual_block():
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_a_convolution_runs_at_any_size_saves_and_exports(layer, shapes, tmp_path):
     first, second = map(torch.randn, shapes)
-    small = fxcompress.compile(layer, "int8", example_inputs=first + 3)
+    small = fxcompress.compile(layer, ALWAYS, example_inputs=first + 3)
     assert CONVOLUTION in op_names(small)
     assert small.report.layers[0].shape == layer.weight.shape
     fxcompress.save(small, tmp_path)
@@ -71,7 +71,7 @@ def test_norms_residuals_and_activations_are_fused(dtype, device, tmp_path):
 def test_a_later_graph_may_leave_a_folded_norm_out():
     model, x = residual_block(), torch.randn(2, 32, 5, 5)
     model.norm.weight.data[:4] = 0
-    small = fxcompress.compile(model, "int8", example_inputs=x)
+    small = fxcompress.compile(model, ALWAYS, example_inputs=x)
     assert all(relative_error(small(x, skips), model(x, skips)) < 0.02 for skips in (False, True))
 
 
@@ -103,13 +103,13 @@ def write_under_a_view(y):
 )
 def test_what_follows_sees_the_layout_that_it_expects(after):
     model, x = Function(lambda self, x: after(self.layer(x)), layer=nn.Conv2d(8, 16, 3)), torch.randn(2, 8, 8, 6)
-    small = fxcompress.compile(model, "int8", example_inputs=x)
+    small = fxcompress.compile(model, ALWAYS, example_inputs=x)
     assert CONVOLUTION in op_names(small)
     assert relative_error(small(x), model(x)) < 0.02
 
 
 def test_a_depthwise_convolution_stays_in_float_unless_asked_for():
-    model = nn.Sequential(nn.Conv2d(64, 64, 5, groups=64), batch_norm(64), nn.Conv2d(64, 64, 1))
+    model = nn.Sequential(nn.Conv2d(64, 64, 5, groups=64), batch_norm(64), nn.Conv2d(64, 128, 1))
     x = torch.randn(2, 64, 9, 9)
     for plan, formats in [("int4", [None, "int8"]), (Quantize(bits=4, convolutions="always"), ["int4", "int4"])]:
         small = fxcompress.compile(model, plan, calibration=[x])
@@ -126,7 +126,7 @@ def test_a_depthwise_convolution_stays_in_float_unless_asked_for():
 def test_static_ranges_come_from_every_pixel():
     x = torch.randn(1, 8, 80, 80)
     x[0, 3, 41, 17] = 9
-    step = Quantize(activations="int8", ranges="static", scaling="none")
+    step = Quantize(activations="int8", ranges="static", scaling="none", convolutions="always")
     assert (
         fxcompress.compile(nn.Conv2d(8, 16, 3), step, calibration=[x]).report.layers[0].activations == "int8 static 9.0"
     )
@@ -134,7 +134,7 @@ def test_static_ranges_come_from_every_pixel():
 
 def test_pruned_channels_are_quantized():
     model, x = residual_block(), torch.randn(4, 32, 12, 12)
-    steps = Prune(unit="channels", keep=0.75), Quantize()
+    steps = Prune(unit="channels", keep=0.75), ALWAYS
     pruned, small = (fxcompress.compile(model, Plan(*each), calibration=[x]) for each in (steps[:1], steps))
     assert op_names(small).count(CONVOLUTION) == 2
     assert small.report["first"].original_bytes == model.first.weight.nbytes

@@ -67,7 +67,7 @@ class TestEachTarget:
         found = quantized_embedding(torch.tensor(0), pack(weight), str(weight.format), torch.float32)
         assert torch.equal(found, values)
 
-    @pytest.mark.parametrize("bits", [4, 8])
+    @pytest.mark.parametrize("bits", [2, 3, 4, 8])
     @pytest.mark.parametrize("columns", [64, 140_000])
     def test_the_largest_codes_do_not_saturate(self, bits, columns):
         top = 2**bits - 1

@@ -51,6 +51,8 @@ _HIDDEN_SHARE = 1 / 3
 """Noise of this share of the weights' own error raises the total by 5%."""
 _PER_TOKEN_SHARE = 0.7
 """Groups cost little time and float activations a lot, so the step up to groups comes before the tolerance is used."""
+_HEADROOM_TOLERANCES = 1.75
+"""The whole error, in tolerances, up to which a layer keeps the coarser grid that gives it headroom."""
 _ACTIVATION_GROUP = 64
 _STATIC_SHARES = {8: (1.0,), 4: (1.0, 0.7, 0.5, 0.35, 0.25)}
 """Of the largest value seen. At 8 bits, clipping a rare giant would risk more than it gains."""
@@ -229,6 +231,15 @@ def _mean_error(weight: Tensor, quantized: QuantizedWeight, mean: Tensor) -> Ten
 
 
 def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Evidence) -> Choice:
+    if _keeps_headroom(format, recipe, evidence):
+        # Its inputs are not centred, so the bias has to make up for the error at their mean.
+        choice = _quantize(weight, format, recipe._replace(corrects_bias=recipe.corrects_bias or None), evidence)
+        if choice.activations.quantized and choice.error <= _HEADROOM_TOLERANCES * recipe.tolerance:
+            return choice
+    return _quantize(weight, format, recipe._replace(wants_headroom=False), evidence)
+
+
+def _quantize(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Evidence) -> Choice:
     balance = _balance(weight, format, recipe, evidence)
     format = dataclasses.replace(format, balanced=balance is not None)
     corrects = (evidence.has_bias or format.balanced) if recipe.corrects_bias is None else recipe.corrects_bias
@@ -252,9 +263,6 @@ def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidenc
         error, activations = _measure(trial, part, rung, extremes)
         if _is_within(error, floor, allowed):
             break
-    # Headroom is not worth a coarse grid, nor float activations where centred ones might do in 8 bits.
-    if search == "roomy" and (floor > recipe.tolerance or not activations.quantized):
-        return quantize_layer(weight, format, recipe._replace(wants_headroom=False), evidence)
     if mean is None:
         return Choice(quantized, activations, error, tuple(methods))
     choice = Choice(quantized, activations, error, (*methods, "bias correction"), _mean_error(weight, quantized, mean))

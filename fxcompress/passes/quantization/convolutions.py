@@ -22,9 +22,8 @@ aten = torch.ops.aten
 
 CONVOLUTIONS = aten.conv1d, aten.conv2d, aten.convolution
 
-_FEWEST_OUTPUTS = {"cpu": 16, "cuda": 64}
-"""Of one group. A tile has this many rows, and each patch is rounded once for all of them."""
-_FEWEST_COLUMNS = 24
+_STAGING_COSTS = {"cpu": (2000, 25), "cuda": (0, 64)}
+"""Of rounding a patch, and of each input in it, in multiply-adds that must be made faster to pay for that."""
 
 _PLAIN_RESULTS = aten.linear.default, kernels.quantized_linear, kernels.pruned_linear, aten.contiguous.default
 
@@ -41,7 +40,8 @@ def convolution_obstacle(shape: Sequence[int], window: Window, step: Quantize, d
     outputs, columns = shape[0] // window.groups, shape[1] * window.taps
     if step.convolutions == "never":
         return "the plan leaves convolutions in float"
-    if step.convolutions == "auto" and (outputs < _FEWEST_OUTPUTS[device.type] or columns < _FEWEST_COLUMNS):
+    per_patch, per_input = _STAGING_COSTS[device.type]
+    if step.convolutions == "auto" and outputs * columns < per_patch + per_input * columns:
         return f"with {columns} inputs to {outputs} outputs at a time, a float convolution is faster"
     return None
 

@@ -104,8 +104,9 @@ class Quantizer:
 
     def recipe(self, candidate: Candidate) -> Recipe:
         recipe = candidate.step.recipe(candidate.format, self.has_data)
-        recipe = recipe._replace(wants_headroom=self.device == CPU and host_target().gains_from_headroom(Operands(8)))
-        return recipe if candidate.has_one_input else recipe._replace(corrects_bias=False)
+        if not candidate.has_one_input or candidate.step.bias_correction is False:
+            return recipe._replace(corrects_bias=False)
+        return recipe._replace(wants_headroom=self.device == CPU and host_target().gains_from_headroom(Operands(8)))
 
     def evidence(self, candidate: Candidate) -> Evidence:
         inputs, gain = candidate.inputs, self._gains[candidate.view].inputs
