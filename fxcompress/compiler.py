@@ -30,11 +30,10 @@ from fxcompress.passes.attention.sparsify import Sparsifier
 from fxcompress.passes.ledger import Ledger
 from fxcompress.passes.normalize import NORMALIZE
 from fxcompress.passes.pruning.pruner import Pruner
-from fxcompress.passes.quantization.batch_norm import batch_norm_rule
 from fxcompress.passes.quantization.calibrating import calibrate, spend_budget
 from fxcompress.passes.quantization.candidates import watch as watch_inputs
+from fxcompress.passes.quantization.preparing import Preparer
 from fxcompress.passes.quantization.quantizer import Quantizer
-from fxcompress.passes.quantization.rotation import NOTHING_TO_ROTATE, Rotator
 from fxcompress.plan import Plan, PlanLike
 from fxcompress.report import Report
 from fxcompress.selection import require_matches
@@ -69,9 +68,7 @@ class Compiler:
         self._ledger = ledger = Ledger(self._constants)
         self._pruner = Pruner(plan, self.source, ledger)
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], ledger, self.device)
-        self._fold_batch_norm = batch_norm_rule(ledger, self._selects(lambda step: step.convolutions != "never"))
-        self._rotator = Rotator(ledger, self._selects(lambda step: step.rotate))
-        self._is_to_rotate = any(step.rotate for step in self._quantizer.steps)
+        self._preparer = Preparer(self._quantizer, ledger)
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
         self._positions = plan.positions
         self._extended: list[str] | None = None if self._positions else []
@@ -94,7 +91,8 @@ class Compiler:
             for graph in graphs:
                 self._run_pass("prune", graph, ())
             vectors = {key for module in modules for key, tensor in attributes(module).items() if tensor.ndim == 1}
-            self._prepare(modules)
+            self._declined |= dict.fromkeys(self._preparer.apply(modules))
+            self._pruner.release(self._read.union(*map(attributes, modules)))  # early, to lower the peak of memory
             self._decide(call, data, {module.graph: self._sparsifier.rewrite(module) for module in modules})
             programs = [self._finish(graph) for graph in graphs]
             for key in vectors - self._read:
@@ -140,20 +138,6 @@ class Compiler:
                 graphs.append(graph)
                 signatures.append(graph.signature())
         return graphs
-
-    def _selects(self, wants: Callable[[Quantize], bool]) -> Callable[[str], bool]:
-        return lambda key: (step := self._quantizer.step_for(key)) is not None and wants(step)
-
-    def _prepare(self, modules: Sequence[GraphModule]) -> None:
-        """The changes that keep the result, and make quantization easier."""
-        if self._is_to_rotate:
-            self._rotator.decide(modules)
-            self._is_to_rotate = False
-            self._declined |= {} if self._rotator.turns else {NOTHING_TO_ROTATE: None}
-        for module in modules if self._quantizer.steps else ():
-            rewrite(module, [self._fold_batch_norm], self._constants)
-            self._rotator.apply(module)
-        self._pruner.release(self._read.union(*map(attributes, modules)))
 
     def _decide(self, call: Call, data: Calibration, taps: Mapping[Graph, Taps]) -> None:
         candidates = self._quantizer.survey([graph.module for graph in data.graphs])

@@ -1,7 +1,8 @@
 import contextlib
 import os
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # an idle thread that spins takes another worker's core
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and an idle thread that spins takes another's
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest

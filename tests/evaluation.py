@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from helpers import shared_file
 
+FLOAT_SST2 = 91.06
+"""DistilBERT's accuracy on dev."""
+
 
 def sst2(tokenizer, split, count=None):
     """Padded batches of 32, shortest sentences first, and their labels."""

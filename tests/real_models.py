@@ -17,6 +17,9 @@ WHISPER = "openai/whisper-tiny"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
 
+FLOAT_PERPLEXITY = {SMOLLM2: 16.55, GPT2: 30.63}
+"""On the first 8 windows of `evaluation.wikitext`."""
+
 
 def load_model(name, dtype=torch.float32):
     [architecture] = transformers.AutoConfig.from_pretrained(name).architectures

@@ -73,6 +73,7 @@ def test_a_later_graph_may_leave_a_folded_norm_out():
     model.norm.weight.data[:4] = 0
     small = fxcompress.compile(model, ALWAYS, example_inputs=x)
     assert all(relative_error(small(x, skips), model(x, skips)) < 0.02 for skips in (False, True))
+    assert [layer.name for layer in small.report.layers].count("first") == 2
 
 
 def write_through_a_view(y):

@@ -140,4 +140,4 @@ def test_half_of_the_feed_forward_neurons_keep_sst2_within_a_point():
     model, tokenizer = load_model(zoo.DISTILBERT), load_tokenizer(zoo.DISTILBERT)
     (data, _), (batches, labels) = evaluation.sst2(tokenizer, "train", 512), evaluation.sst2(tokenizer, "dev")
     small = fxcompress.compile(model, Prune(unit="neurons", keep=0.5, include="ffn"), calibration=data)
-    assert evaluation.percent_equal(evaluation.predictions(small, batches), labels) >= 91.06 - 1
+    assert evaluation.percent_equal(evaluation.predictions(small, batches), labels) >= evaluation.FLOAT_SST2 - 1

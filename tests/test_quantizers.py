@@ -63,7 +63,8 @@ def test_grids(device, bits, symmetric, dtype, rows, size):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_groups_of_any_size(device, groups):
+def test_groups_of_any_size(device, threads, groups):
+    threads(2)
     x = torch.randn(2, 17_002 if device.type == "cuda" else 1_100_002)
     assert_codes_match(x, groups, 4, False, device)
     assert_grid_matches(x, groups, 4, True, device)

@@ -218,3 +218,11 @@ def test_the_users_own_ops_load_only_when_allowed(tmp_path):
     with pytest.raises(LoadError, match=r"allow_ops=\['saved_test'\]"):
         fxcompress.load(tmp_path)
     assert fxcompress.load(tmp_path, allow_ops=["saved_test"])(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_saved_narrow_formats_and_convolutions_keep_their_meaning():
+    folder = Path(__file__).parent / "saved" / "version-1-quantization"
+    recorded, loaded = load_file(folder / "calls.safetensors"), fxcompress.load(folder)
+    assert relative_error(loaded(recorded["x"]), recorded["out"]) < 1e-3
+    formats = [layer.format for layer in loaded.report.layers]
+    assert formats == ["int8", "int3/32 asymmetric", "int2", "ternary/32", "binary"]

@@ -18,10 +18,9 @@ from fxcompress import Quantize
 
 INT4 = {"bits": 4, "group": 32, "symmetric": False}
 NEAREST = INT4 | {"method": "nearest"}
-FLOAT_PERPLEXITY = {zoo.SMOLLM2: 16.55, zoo.GPT2: 30.63}
 CASES = [
-    *((name, plan, 0, None) for name in FLOAT_PERPLEXITY for plan in ("int8", "fp8", "int4")),
-    *((name, "int8", 16, 1.01) for name in FLOAT_PERPLEXITY),
+    *((name, plan, 0, None) for name in zoo.FLOAT_PERPLEXITY for plan in ("int8", "fp8", "int4")),
+    *((name, "int8", 16, 1.01) for name in zoo.FLOAT_PERPLEXITY),
     (zoo.SMOLLM2, "int4", 64, 1.125),
     (zoo.GPT2, "int4", 64, 1.06),
     *((zoo.SMOLLM2, settings, 0, None) for settings in (NEAREST | {"scaling": "none"}, INT4 | {"method": "hqq"})),
@@ -68,7 +67,7 @@ def test_perplexity(record, name, plan, windows, allowed):
     small, seconds = timed_compile(zoo.load_model(name), plan, example_inputs=example, calibration=data)
     found, size = evaluation.perplexity(small, evaluation.wikitext(tokenizer, 8)), small.report.bytes / 1e6
     is_small = plan != "int4" or size <= 90
-    met = not allowed or (found <= allowed * FLOAT_PERPLEXITY[name] and seconds < 600 and is_small)
+    met = not allowed or (found <= allowed * zoo.FLOAT_PERPLEXITY[name] and seconds < 600 and is_small)
     record(f"{size:.1f} MB, {found:.2f}, {seconds:.0f} s", f"{allowed - 1:.1%}, 10 minutes" if allowed else "", met)
 
 

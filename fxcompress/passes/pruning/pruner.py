@@ -72,7 +72,7 @@ class Pruner:
         for key, layer in sorted(found, key=lambda each: order[origins.get(each[0], each[0])]):
             if key in self._dropper.lost:
                 yield layer.model_copy(update={"bytes": 0, "reason": None, "pruning": "dropped with its block"})
-            elif key in self._ledger.restorers and self._constants.is_released(key):
+            elif key in self._ledger.restorers and self._constants.is_released(key) and not layer.format:
                 continue
             elif note := self._ledger.notes.get(key):
                 yield _annotated(layer, note, layer.original_bytes / tensors[key].nbytes)

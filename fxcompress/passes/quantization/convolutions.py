@@ -101,7 +101,7 @@ def mend_layouts(module: GraphModule, constants: Constants) -> None:
         return reads_strides or op == aten.view_as or (op in RESHAPES and changes_after(node, node))
 
     if any(needs_its_strides(node) or isinstance(node.target, torch._ops.HigherOrderOperator) for node in affected):
-        for node in convolutions:
+        for node in (each for each in convolutions if each.users):
             make_contiguous(node, list(node.users))
     else:
         for node in affected:

@@ -28,8 +28,6 @@ from fxcompress.passes.ledger import Ledger
 
 aten = torch.ops.aten
 
-NOTHING_TO_ROTATE = "rotate changed nothing: no rotation of these layers is exact without many more ops"
-
 _BLOCKS = 64, 16
 _SIDES_PER_TURN = 4
 """Weights' sides that a turn must serve for each place at which it has to be done as the model runs."""
@@ -188,7 +186,7 @@ class Rotator:
 
     def _turn(self, view: View, rows: int | None, columns: int | None, norm: Affine | None) -> None:
         old = self._constants.value(view.key).detach()
-        matrix, gain = view.of(old).float(), norm.weight.value.float() if norm else torch.ones(view.shape[1])
+        matrix, gain = view.of(old).float(), norm.weight.value.float().clone() if norm else torch.ones(view.shape[1])
         addend = norm.bias.value.float() if norm and norm.bias else torch.zeros(view.shape[1])
         key = self._ledger.substitute(
             view.key, turned(turned(matrix * gain, columns).T, rows).T.to(old.dtype), "rotated"
