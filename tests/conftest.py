@@ -3,6 +3,7 @@ import os
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and an idle thread that spins takes another's
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest

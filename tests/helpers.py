@@ -17,6 +17,7 @@ from fxcompress.formats.quantized import FP8, QuantizedWeight, WeightFormat
 from fxcompress.graph.nodes import op_name
 from fxcompress.graph.structure import Flattened
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 NO_PLAN = fxcompress.Plan()
 WEIGHT_ONLY = fxcompress.Quantize(activations="float")
 

@@ -7,7 +7,7 @@ import real_models as zoo
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Function, WithLayout, relative_error
+from helpers import Function, WithLayout, relative_error, slow
 
 import fxcompress
 from fxcompress import Layout, Plan, Quantize, SparseAttention
@@ -37,7 +37,7 @@ def text(batch, length):
     ("name", "masks"),
     [
         (zoo.DISTILBERT, {("padding",)}),
-        (zoo.SMOLLM2, {("causal", "padding")}),
+        slow(zoo.SMOLLM2, {("causal", "padding")}),
         (zoo.T5, {("padding", "bias"), ("causal", "bias"), ()}),
         (zoo.VIT, {()}),
     ],
@@ -130,6 +130,7 @@ def test_position_tables_are_repeated_after_their_reserved_rows(kind, reserved):
         small(**text(1, 151))
 
 
+@pytest.mark.slow
 def test_roberta_takes_4096_tokens_in_int8():
     model, tokenizer = zoo.load_model(zoo.ROBERTA).roberta, zoo.load_tokenizer(zoo.ROBERTA)
     plan = Plan(Quantize(), SparseAttention(mode="bigbird", block=64, positions=4096))

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import slow
 
 pytest.importorskip("triton")
 
@@ -23,7 +24,7 @@ def run_script(script, *arguments, **settings):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [("8.0", 163, SM_80), ("9.0", 227, SM_90)])
+@pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [slow("8.0", 163, SM_80), ("9.0", 227, SM_90)])
 def test_default_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, shared_kib, instructions):
     kernels = json.loads(run_script("tests/cuda_builds.py", "linear", capability, TRITON_CACHE_DIR=str(tmp_path)))
     assert {kernel["name"] for kernel in kernels} == {
@@ -42,7 +43,7 @@ def test_default_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, 
         assert "int4" not in kernel["case"] or not {"I2F", "I2FP"} & set(kernel["loop"]), kernel
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [("8.0", 99), ("9.0", 227)])
+@pytest.mark.parametrize(("capability", "shared_kib"), [slow("8.0", 99), ("9.0", 227)])
 def test_attention_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, shared_kib):
     """The kernels for sm_80 also serve sm_86 and sm_89, which have less shared memory."""
     kernels = json.loads(run_script("tests/cuda_builds.py", "attention", capability, TRITON_CACHE_DIR=str(tmp_path)))
@@ -54,7 +55,7 @@ def test_attention_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability
     assert any("HGMMA" in kernel["loop"] for kernel in kernels) == (capability == "9.0")
 
 
-@pytest.mark.parametrize("capability", ["8.0", "9.0"])
+@pytest.mark.parametrize("capability", [slow("8.0"), "9.0"])
 def test_pruned_kernels_fit_the_gpu_and_tiles_use_tensor_cores(tmp_path, capability):
     kernels = json.loads(run_script("tests/cuda_builds.py", "pruned", capability, TRITON_CACHE_DIR=str(tmp_path)))
     assert {kernel["name"] for kernel in kernels} == {"product_kernel", "expansion_kernel"}
@@ -63,7 +64,7 @@ def test_pruned_kernels_fit_the_gpu_and_tiles_use_tensor_cores(tmp_path, capabil
         assert ("HMMA" in kernel["loop"]) == ("tiles" in kernel["case"]), kernel
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [("8.0", 163, SM_80), ("9.0", 227, SM_90)])
+@pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [slow("8.0", 163, SM_80), ("9.0", 227, SM_90)])
 def test_narrow_formats_convolutions_and_quantizers_fit_the_gpu(tmp_path, capability, shared_kib, instructions):
     kernels = json.loads(run_script("tests/cuda_builds.py", "narrow", capability, TRITON_CACHE_DIR=str(tmp_path)))
     assert {kernel["name"] for kernel in kernels} >= {"product_kernel", "_stage_kernel", "groupwise_kernel"}

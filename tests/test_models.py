@@ -4,14 +4,14 @@ import evaluation
 import pytest
 import real_models as zoo
 import torch
-from helpers import assert_saves_loads_and_exports, op_names, relative_error
+from helpers import assert_saves_loads_and_exports, op_names, relative_error, slow
 from real_models import inputs_for, load_model, load_tokenizer
 from torch import nn
 
 import fxcompress
 from fxcompress.graph.structure import Flattened
 
-SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0}
+SMALLEST_RATIO = {"int8": 3.6, "int4": 6.0, "fp8": 3.6}
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,8 @@ def _no_grad():
     [
         (zoo.DISTILBERT, "int4", 0.1),
         (zoo.GPT2, "int8", 0.02),
-        (zoo.BERT, "int8", 0.1),
+        slow(zoo.BERT, "int8", 0.1),
+        slow(zoo.ROBERTA, "int8", 0.1),
         (zoo.VIT, "int8", 0.1),
         (zoo.T5, "int8", 0.05),
         (zoo.WHISPER, "int8", 0.1),
@@ -105,8 +106,12 @@ def test_int8_keeps_sst2_accuracy():
     ("name", "plan", "windows", "most"),
     [
         (zoo.GPT2, "int8", 0, 1.01),
-        (zoo.GPT2, "int4", 0, 1.12),
-        (zoo.SMOLLM2, "int4", 4, 1.125),
+        slow(zoo.GPT2, "int4", 0, 1.12),
+        (zoo.GPT2, "int4", 4, 1.06),
+        slow(zoo.SMOLLM2, "int4", 4, 1.125),
+        slow(zoo.SMOLLM2, "int8", 0, 1.01),
+        slow(zoo.GPT2, "fp8", 0, 1.05),
+        slow(zoo.SMOLLM2, "fp8", 0, 1.05),
     ],
 )
 def test_perplexity(name, plan, windows, most):

@@ -5,7 +5,7 @@ import pytest
 import real_models as zoo
 import torch
 import transformers
-from helpers import assert_saves_loads_and_exports, masked, op_names, relative_error
+from helpers import assert_saves_loads_and_exports, masked, op_names, relative_error, slow
 from real_models import inputs_for, load_model, load_tokenizer
 
 import fxcompress
@@ -27,9 +27,9 @@ def halves(*units):
     [
         (zoo.BERT, {"heads": 72, "neurons": 18432}),
         (zoo.GPT2, {"heads": 72, "neurons": 18432}),
-        (zoo.SMOLLM2, {"heads": 90, "neurons": 23040}),
+        slow(zoo.SMOLLM2, {"heads": 90, "neurons": 23040}),
         (zoo.VIT, {"heads": 72, "neurons": 18432}),
-        (zoo.T5, {"heads": 72, "neurons": 12288}),
+        slow(zoo.T5, {"heads": 72, "neurons": 12288}),
         (zoo.RESNET, {"channels": 5728}),
     ],
 )
@@ -136,6 +136,7 @@ def test_every_step_together(tmp_path):
     assert_saves_loads_and_exports(small, inputs, tmp_path)
 
 
+@pytest.mark.slow
 def test_half_of_the_feed_forward_neurons_keep_sst2_within_a_point():
     model, tokenizer = load_model(zoo.DISTILBERT), load_tokenizer(zoo.DISTILBERT)
     (data, _), (batches, labels) = evaluation.sst2(tokenizer, "train", 512), evaluation.sst2(tokenizer, "dev")
