@@ -14,6 +14,7 @@ from fxcompress.kernels import reference
 from fxcompress.kernels.cpu import pruned as cpu_pruned
 from fxcompress.kernels.pruned_costs import dense_from
 
+HAS_A_REAL_GPU = torch.cuda.is_available()
 TILES, SINGLES, TWO_OF_FOUR = Quota(5, None, (16, 16)), Quota(40), Quota(2, 4)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -123,7 +124,7 @@ def test_many_tokens_on_a_two_of_four_weight_use_torchs_sparse_kernel(gpu, monke
     from fxcompress.kernels.cuda import pruned
 
     converted = []
-    convert = torch.sparse.to_sparse_semi_structured if pruned._has_sparse_cores(gpu) else torch.clone
+    convert = torch.sparse.to_sparse_semi_structured if HAS_A_REAL_GPU and pruned._has_sparse_cores(gpu) else torch.clone
     monkeypatch.setattr(pruned, "_has_sparse_cores", lambda _: True)
     monkeypatch.setattr(pruned, "_SPARSE_CORE_PRODUCTS", 64**3)
     monkeypatch.setattr("torch.sparse.to_sparse_semi_structured", lambda dense: converted.append(1) or convert(dense))
