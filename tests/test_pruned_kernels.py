@@ -124,7 +124,9 @@ def test_many_tokens_on_a_two_of_four_weight_use_torchs_sparse_kernel(gpu, monke
     from fxcompress.kernels.cuda import pruned
 
     converted = []
-    convert = torch.sparse.to_sparse_semi_structured if HAS_A_REAL_GPU and pruned._has_sparse_cores(gpu) else torch.clone
+    convert = (
+        torch.sparse.to_sparse_semi_structured if HAS_A_REAL_GPU and pruned._has_sparse_cores(gpu) else torch.clone
+    )
     monkeypatch.setattr(pruned, "_has_sparse_cores", lambda _: True)
     monkeypatch.setattr(pruned, "_SPARSE_CORE_PRODUCTS", 64**3)
     monkeypatch.setattr("torch.sparse.to_sparse_semi_structured", lambda dense: converted.append(1) or convert(dense))
