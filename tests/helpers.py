@@ -134,7 +134,8 @@ def masked(model, report):
         yield model
 
 
-def assert_saves_loads_and_exports(small, inputs, folder):
+def assert_saves_loads_and_exports(small, inputs, folder, graph_bytes=0):
+    """`graph_bytes` is for a model so small that its graph is a large share of the file."""
     fxcompress.save(small, folder)
     loaded = fxcompress.load(folder)
     found, expected = Flattened(loaded(**inputs)), Flattened(small(**inputs))
@@ -142,5 +143,5 @@ def assert_saves_loads_and_exports(small, inputs, folder):
     assert all(map(torch.equal, found.leaves, expected.leaves))
     saved_bytes = sum(path.stat().st_size for path in folder.iterdir())
     comparison = fxcompress.export_onnx(loaded, folder / "model.onnx", example_inputs=inputs)
-    assert max(saved_bytes, comparison.bytes) < 1.06 * small.report.bytes + 10_000
+    assert max(saved_bytes, comparison.bytes) < 1.06 * small.report.bytes + graph_bytes
     return saved_bytes

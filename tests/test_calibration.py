@@ -87,7 +87,7 @@ def test_every_format_saves_loads_exports_and_moves(settings, tmp_path, gpu):
     assert all(layer.format for layer in small.report.layers)
     assert all(("static" in layer.activations) == ("ranges" in settings) for layer in small.report.layers)
     assert small.report.ratio > 0.6 * 32 / small.plan.steps[0].bits or settings.get("bits") == 1
-    assert_saves_loads_and_exports(small, {"ids": ids}, tmp_path)
+    assert_saves_loads_and_exports(small, {"ids": ids}, tmp_path, graph_bytes=10_000)
     expected = small(ids)["logits"]
     assert relative_error(small.to(gpu)(ids)["logits"].cpu(), expected) < 0.02
 

@@ -109,6 +109,7 @@ def test_int8_keeps_sst2_accuracy():
         slow(zoo.GPT2, "int4", 0, 1.12),
         (zoo.GPT2, "int4", 4, 1.06),
         slow(zoo.SMOLLM2, "int4", 4, 1.125),
+        slow(zoo.SMOLLM2, "int4", 0, 1.2),
         slow(zoo.SMOLLM2, "int8", 0, 1.01),
         slow(zoo.GPT2, "fp8", 0, 1.05),
         slow(zoo.SMOLLM2, "fp8", 0, 1.05),
