@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from fxcompress.graph.constants import Constant, Constants
-from fxcompress.graph.nodes import fake, module_of, op_name
+from fxcompress.graph.nodes import fake, is_pure, module_of, op_name
 from fxcompress.graph.patterns import OpCall
 from fxcompress.graph.prediction import Size, predict, size_as_call
 
@@ -52,7 +52,7 @@ class Editor:
         try:
             if isinstance(op, OpOverloadPacket):
                 op = getattr(op, torch._C._jit_resolve_packet(op._qualified_op_name, *fake_args, **fake_kwargs))
-            value = predict(self._fake_mode, op, fake_args, fake_kwargs)
+            value = predict(self._fake_mode, getattr(op, "room_for_result", op), fake_args, fake_kwargs)
         except Exception as error:
             raise InvalidCall(f"an invalid call of {op_name(op)} for {before.name}: {error}") from error
         with self.graph.inserting_before(before):
@@ -95,7 +95,7 @@ class Editor:
             node = pending.pop()
             inputs = node.all_input_nodes
             self.graph.erase_node(node)
-            pending += [each for each in inputs if not each.users and not each.is_impure()]
+            pending += [each for each in inputs if not each.users and (each.op == "get_attr" or is_pure(each))]
 
     def finish(self) -> None:
         used = {node.target for node in self.graph.find_nodes(op="get_attr")}

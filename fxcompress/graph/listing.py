@@ -1,5 +1,6 @@
 """A graph as text, one call to a line."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,8 @@ def _line(node: Node) -> str:
         return f"return {node.args[0]}"
     arguments = [*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
     origin = f"  # {module_of(node)}" if module_of(node) else ""
-    return f"{node.name}{_type(node.meta['val'])} = {op_name(node.target)}({', '.join(arguments)}){origin}"
+    name = str(node.target) if dataclasses.is_dataclass(node.target) else op_name(node.target)
+    return f"{node.name}{_type(node.meta['val'])} = {name}({', '.join(arguments)}){origin}"
 
 
 def listing(graph: Graph, modules: Sequence[str] = ()) -> list[str]:

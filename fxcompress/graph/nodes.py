@@ -1,5 +1,6 @@
 """Questions about fx nodes."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -137,6 +138,42 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def is_written(node: Node) -> bool:
     return bool(writers(node))
+
+
+def is_stable(node: Node) -> bool:
+    """Whether a tensor's memory is never written to, so that it can be read or made at any point."""
+    return not _has_writes(node.graph) or not is_written(base_of(node))
+
+
+def _has_writes(graph: torch.fx.Graph) -> bool:
+    """From the graph's table of targets, because most graphs have none and this is asked for every node."""
+    table = graph._find_nodes_lookup_table.table
+    return any(nodes and _may_write(target) for (_, target), nodes in table.items())
+
+
+@functools.cache
+def _may_write(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator) or (
+        isinstance(target, OpOverload) and target._schema.is_mutable
+    )
+
+
+def is_view(node: Node) -> bool:
+    return base_of(node) is not node
+
+
+def is_returned(node: Node) -> bool:
+    return any(user.op == "output" for alias in aliases(node) for user in alias.users)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether a call only works out a result, which is the same each time. Other people's ops may do anything."""
+    target = node.target
+    if not isinstance(target, OpOverload):
+        return node.op == "call_function" and not isinstance(target, torch._ops.HigherOrderOperator)
+    is_random = torch.Tag.nondeterministic_seeded in target.tags and arguments(node).get("dropout_p") != 0
+    is_known = target.namespace in ("aten", "prims", "fxcompress") and bool(target._schema.returns)
+    return is_known and not (is_random or target._schema.is_mutable or "empty" in target.name())
 
 
 def attributes(module: torch.fx.GraphModule) -> dict[str, torch.Tensor]:

@@ -111,10 +111,10 @@ class _Refined(Pattern):
 
 
 def ops_of(node: Node) -> tuple[Any, ...]:
-    """What a pattern may call this node's op: its overload, or all overloads together."""
+    """What a pattern may call this node's op: its overload, all overloads together, or the class of an object."""
     if node.op != "call_function":
         return ()
-    return (node.target, node.target.overloadpacket) if hasattr(node.target, "overloadpacket") else (node.target,)
+    return node.target, getattr(node.target, "overloadpacket", type(node.target))
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from fxcompress.formats.quantized import GROUP_MULTIPLE, SMALLEST_PEAK, ceil_div
-from fxcompress.kernels.cpu.floats import MAGNITUDE, Floats, nearest_integers, rounded_to_fp8
+from fxcompress.kernels.cpu.floats import MAGNITUDE, nearest_integers, rounded_to_fp8
 from fxcompress.kernels.cpu.vector import F32, I8, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
 
@@ -13,6 +13,10 @@ RUN = GROUP_MULTIPLE
 """Consecutive columns of one token that are stored together."""
 
 _Scales = tuple[Value, Value] | None
+
+
+class Source(Protocol):
+    def load(self, offset: Value, lanes: int | None, count: Value | None = None) -> Value: ...
 
 
 class InputCoding(NamedTuple):
@@ -59,7 +63,7 @@ class InputTile:
 
 def stage_token(
     code: Code,
-    x: Floats,
+    x: Source,
     first: Value,
     width: Value,
     tile: InputTile,

@@ -38,7 +38,7 @@ def attention_variant(call: AttentionCall) -> AttentionVariant:
 
 
 @functools.cache
-def _kernel(generator: Generator, variant: AttentionVariant) -> tuple[Kernel, int]:
+def attention_kernel(generator: Generator, variant: AttentionVariant) -> tuple[Kernel, int]:
     generated = generator(variant)
     return Kernel(generated.code, variant.target), 4 * generated.scratch_floats
 
@@ -51,7 +51,7 @@ class _Launch:
         variant, (lowest, highest) = attention_variant(call), call.diagonals
         region = call.region(variant.height, variant.width)
         self._index = index = block_index(call.layout, heads, region)  # kept alive for its addresses
-        self._kernel, task_bytes = _kernel(generator, variant)
+        self._kernel, task_bytes = attention_kernel(generator, variant)
         items = batch * (key_heads * parts if parts else heads * region.rows)
         self._tasks = min(items, torch.get_num_threads())
         self._scratch_bytes = self._tasks * task_bytes

@@ -2,7 +2,7 @@
 
 from fxcompress.kernels.cpu.attention_operands import Operand
 from fxcompress.kernels.cpu.attention_tiles import LARGEST, Tiles
-from fxcompress.kernels.cpu.matrices import Matrix, exponential
+from fxcompress.kernels.cpu.matrices import Matrix, exponential, row_products
 from fxcompress.kernels.cpu.vector import I32, Value, Variable
 
 
@@ -49,7 +49,7 @@ class Forward(Tiles):
         for start, peak, total in zip(self.vectors, peaks, totals, strict=False):
             inverse = total.equals(0).where(self.filled(0), self.filled(1) / total)
             self.factors.at(0, start).store(inverse)
-            for row, values in enumerate((peak, inverse)):
+            for row, values in enumerate((peak, inverse) if "statistics" in self.tensors else ()):
                 (self.floats("statistics", self.batch, self.head, row) + self.first + start).store(
                     values, self.count - start
                 )
@@ -64,7 +64,10 @@ class OneQuery(Forward):
         query, scores, lanes = self.start(item, 1), self.matrix(1, self.variant.width), self.lanes
         peak, total = Variable(self.filled(-LARGEST)), Variable(self.filled(0))
         with self.live_tiles():
-            self.multiply(scores, query, self.transposed(self.keys))
+            with self.code.loop(0, self.variant.width, lanes) as first:
+                scores.at(0, first).store(row_products(lanes, query, self.keys, first))
+                for row in range(lanes):
+                    self.prefetch_key(first + row)
             bias, new_peak, starts = self.bias_tile(1), peak.value, range(0, self.variant.width, lanes)
             for start in starts:
                 diagonals = (self.first_key + start).to(I32) + self.code.lane_numbers(lanes)

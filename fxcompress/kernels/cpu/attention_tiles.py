@@ -17,7 +17,7 @@ from fxcompress.formats.quantized import round_up
 from fxcompress.kernels.cpu.attention_operands import STRIDES, Operand
 from fxcompress.kernels.cpu.matrices import Matrix, multiply, transpose
 from fxcompress.kernels.cpu.targets import Target
-from fxcompress.kernels.cpu.vector import F32, I32, I64, Code, Pointer, Value
+from fxcompress.kernels.cpu.vector import F32, I1, I32, I64, Code, Pointer, Value
 
 SCALARS = (
     *("task_bytes", "items", "claim", "parts"),
@@ -48,18 +48,27 @@ class Tiles:
     def __init__(self, variant: AttentionVariant) -> None:
         self.code = code = Code()
         self.variant, self.lanes = variant, variant.target.lanes
-        strides = (f"{name}.{each}" for name in self.tensors for each in STRIDES)
-        self.given = given = code.arguments([*self.tensors, "counter", "scratch", *SCALARS, *strides])
+        self.given = given = code.arguments(self.argument_names())
         self.scale = given["scale"].to(I32).view(F32)
         self.size, self.value_size = (round_up(size, self.lanes) for size in (variant.size, variant.value_size))
         self.query, self.key, self.value, self.out = map(self.operand, ("query", "key", "value", "out"))
         self.vectors = range(0, variant.height, self.lanes)
         self.scratch_floats = 0
-        with code.tasks() as task:
-            self._scratch = code.pointer(given["scratch"] + task * given["task_bytes"], F32)
+        with code.tasks() as task, self.items(task) as (scratch, item):
+            self._scratch = code.pointer(scratch, F32)
             self.addends = self.matrix(1, variant.width)
-            with code.claims(code.pointer(given["counter"], I64), given["items"], given["claim"]) as item:
-                self.emit(item)
+            self.emit(item)
+
+    def argument_names(self) -> list[str]:
+        strides = (f"{name}.{each}" for name in self.tensors for each in STRIDES)
+        return [*self.tensors, "counter", "scratch", *SCALARS, *strides]
+
+    @contextmanager
+    def items(self, task: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over a task's items, with the address of its scratch."""
+        given = self.given
+        with self.code.claims(self.code.pointer(given["counter"], I64), given["items"], given["claim"]) as item:
+            yield given["scratch"] + task * given["task_bytes"], item
 
     def emit(self, item: Value) -> None:
         raise NotImplementedError
@@ -100,19 +109,26 @@ class Tiles:
         return operand.place(self.batch, self.head, self.first)
 
     @contextmanager
-    def live_tiles(self) -> Iterator[None]:
-        """Stages each tile's keys, values and addends, and skips one that is all padding."""
-        code, given, variant = self.code, self.given, self.variant
+    def key_tiles(self) -> Iterator[tuple[Value, Value]]:
+        """A loop that gives the first key of each tile to visit, and of the one after it."""
+        code, given = self.code, self.given
         bounds = code.pointer(given["starts"], I64) + self.head % given["period"] * given["rows"] + self.row
         last = (code.pointer(given["starts"], I64) + given["period"] * given["rows"]).load() - 1
         with code.loop(bounds.load(), (bounds + 1).load()) as entry:
-            self.first_key, self._next_key = (
-                (code.pointer(given["columns"], I32) + at).load().to(I64) * variant.width
+            first, following = (
+                (code.pointer(given["columns"], I32) + at).load().to(I64) * self.variant.width
                 for at in (entry, last.min(entry + 1))
             )
-            self.key_count = (given["keys"] - self.first_key).min(variant.width)
+            yield first, following
+
+    @contextmanager
+    def live_tiles(self) -> Iterator[None]:
+        """Stages each tile's keys, values and addends, and skips one that is all padding."""
+        variant, self.is_biased = self.variant, self.code.constant(bool(self.variant.bias), I1)
+        with self.key_tiles() as (self.first_key, self._next_key):
+            self.key_count = (self.given["keys"] - self.first_key).min(variant.width)
             self._stage_addends()
-            with code.when(~self._all_addends_are(-math.inf)):
+            with self.code.when(~self._all_addends_are(-math.inf)):
                 self.keys, self.values = self._tile(self.key, variant.size), self._tile(self.value, variant.value_size)
                 yield
 
@@ -120,12 +136,15 @@ class Tiles:
         room = self.matrix(self.variant.width, round_up(size, self.lanes))
         return operand.tile(operand.place(self.batch, self.key_head, self.first_key), self.key_count, size, room)
 
+    def prefetch_key(self, row: Value) -> None:
+        for operand, size in ((self.key, self.variant.size), (self.value, self.variant.value_size)):
+            operand.prefetch(operand.place(self.batch, self.key_head, self._next_key + row), size)
+
     def prefetch(self, row: Value) -> None:
         """A row of each tile that is needed next. Softmax leaves the memory idle, so its loop calls this."""
-        variant, key = self.variant, self._next_key + row
+        variant = self.variant
+        self.prefetch_key(row)
         for operand, head, token, size in (
-            (self.key, self.key_head, key, variant.size),
-            (self.value, self.key_head, key, variant.value_size),
             (self.query, self.head, self.first + variant.height + row, variant.size),
             (self.out, self.head, self.first + row, variant.value_size),
         ):
@@ -165,12 +184,13 @@ class Tiles:
         code, given, variant = self.code, self.given, self.variant
         scores, distance = self.matrix(variant.width, variant.height), self.first_key - self.first
         self.multiply(scores, self.keys, queries_by_lane)
-        by_query = self.bias_tile(variant.height)
-        bias = by_query and self.transposed(by_query)
         is_cut = (distance - variant.height < given["lowest"]) | (distance + variant.width > given["highest"])
-        with code.when(is_cut | ~self._all_addends_are(0) | bool(bias)), code.loop(0, variant.width) as key:
-            for start in self.vectors:
-                diagonals = (distance + key - start).to(I32) - code.lane_numbers(self.lanes)
-                addends = self.addends.at(0, key).load().splat(self.lanes)
-                self.mask(scores.at(key, start), addends, bias.at(key, start) if bias else None, diagonals)
+        with code.when(is_cut | ~self._all_addends_are(0) | self.is_biased):
+            by_query = self.bias_tile(variant.height)
+            bias = by_query and self.transposed(by_query)
+            with code.loop(0, variant.width) as key:
+                for start in self.vectors:
+                    diagonals = (distance + key - start).to(I32) - code.lane_numbers(self.lanes)
+                    addends = self.addends.at(0, key).load().splat(self.lanes)
+                    self.mask(scores.at(key, start), addends, bias.at(key, start) if bias else None, diagonals)
         return scores

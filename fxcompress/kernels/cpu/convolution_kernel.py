@@ -90,18 +90,18 @@ class _ConvolutionTask(LinearTask):
         with code.loop(stop, length, RUN) as column:
             (run + column).store(zeros)
 
-    def prefetch_results(self, position: Value) -> None:
-        super().prefetch_results(position)
+    def prefetch_results(self, token: Value, row: Value) -> None:
+        super().prefetch_results(token, row)
         with self.code.when(self.arguments["residual"] > 0):
-            self._residual.prefetch(position, level=2)
+            self._residual.prefetch(token * self.weight.rows + row, level=2)
 
     @property
     def _residual(self) -> Floats:
         return Floats(self.code, self.arguments["residual"], self.variant.dtype)
 
-    def finish(self, position: Value, values: Value, count: Value | None) -> None:
+    def finish(self, token: Value, row: Value, values: Value, count: Value | None) -> None:
         total = Variable(values)
         with self.code.when(self.arguments["residual"] > 0):
-            total.value = values + self._residual.load(position, self.block_rows, count)
+            total.value = values + self._residual.load(token * self.weight.rows + row, self.block_rows, count)
         low, high = (self.arguments[name].as_float().splat(self.block_rows) for name in ("low", "high"))
-        super().finish(position, high.min(low.max(total.value)), count)  # in this order, a NaN stays
+        super().finish(token, row, high.min(low.max(total.value)), count)  # in this order, a NaN stays

@@ -55,10 +55,10 @@ class Kernel:
     def __init__(self, code: Code, target: Target) -> None:
         self._engine = llvm.create_mcjit_compiler(*_optimized(code, target, llvm.get_process_triple()))
         self._engine.finalize_object()
-        self._address = self._engine.get_function_address("kernel")
+        self.address = self._engine.get_function_address("kernel")
         self._parallel_for = _parallel_for()
 
     def run(self, tasks: int, arguments: bytes) -> None:
         """Run every task, without the GIL. `arguments` is an array of 64-bit integers."""
-        if self._parallel_for(0, tasks, 1, self._address, arguments):
+        if self._parallel_for(0, tasks, 1, self.address, arguments):
             raise RuntimeError("torch's thread pool could not run a kernel")

@@ -27,7 +27,7 @@ _STAGED_BYTES = 256 << 10
 _SMALLEST_BATCH = 48
 """Tokens that share one pass over the weights, however wide they are."""
 
-_TASK_PRODUCTS = 1 << 17
+TASK_PRODUCTS = 1 << 17
 """Multiply-adds that pay for waking a thread."""
 
 _STAGING_COST, _STREAMING_COST = 32, 16
@@ -57,14 +57,17 @@ def linear_variant(
     )
 
 
+def most_staged_tokens(variant: LinearVariant, format: WeightFormat) -> int:
+    return max(_STAGED_BYTES // variant.inputs.bytes_per_token(layout_of(format).depth), _SMALLEST_BATCH)
+
+
 def schedule_for(variant: LinearVariant, format: WeightFormat, tokens: int, threads: int, groups: int = 1) -> Schedule:
     """The rows are in `groups` that each have their own inputs."""
     tile, depth = variant.tile, layout_of(format).depth
     block_rows = tile.vectors * variant.target.lanes
     blocks = ceil_div(format.rows // groups, block_rows)
-    tasks = max(1, min(threads, tokens * format.rows * depth // _TASK_PRODUCTS))
-    token_bytes = variant.inputs.bytes_per_token(depth)
-    most_tokens = max(_STAGED_BYTES // token_bytes, _SMALLEST_BATCH)
+    tasks = max(1, min(threads, tokens * format.rows * depth // TASK_PRODUCTS))
+    token_bytes, most_tokens = variant.inputs.bytes_per_token(depth), most_staged_tokens(variant, format)
 
     def task_cost(split: tuple[int, int]) -> int:
         task_tokens, task_rows = ceil_div(tokens, split[0]), ceil_div(blocks, split[1]) * block_rows

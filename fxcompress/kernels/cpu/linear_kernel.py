@@ -64,6 +64,10 @@ class LinearVariant(NamedTuple):
         streams = self.lone_tile is not None and self.lone_tile <= _MOST_STREAMED_TOKENS
         return tile._replace(vectors=PANEL // self.target.lanes) if streams else tile
 
+    def for_staging(self) -> "LinearVariant":
+        """Without what only the product needs, so that more layers share a kernel."""
+        return self._replace(dtype=torch.float32, lone_tile=None)
+
 
 def generate_linear(variant: LinearVariant) -> Code:
     code = Code()
@@ -79,50 +83,31 @@ def share_of(total: Value, unit: int, part: Value, parts: Value) -> tuple[Value,
     return units * part // parts * unit, total.min(units * (part + 1) // parts * unit)
 
 
-class LinearTask:
-    def __init__(self, code: Code, variant: LinearVariant, arguments: Mapping[str, Value], task: Value) -> None:
-        self.code, self.variant, self.arguments, self.task = code, variant, arguments, task
+class Products:
+    """Multiplies the tokens at `staged` by a range of weight rows."""
+
+    staged: Pointer
+
+    def __init__(self, code: Code, variant: LinearVariant, arguments: Mapping[str, Value]) -> None:
+        self.code, self.variant, self.arguments = code, variant, arguments
         self.weight = PackedWeight(code, variant.weight, arguments)
-        self.x, self.bias, self.out = (Floats(code, arguments[name], variant.dtype) for name in ("x", "bias", "out"))
+        self.bias, self.out = (Floats(code, arguments[name], variant.dtype) for name in ("bias", "out"))
         self.height, self.lanes = variant.tile.tokens, variant.target.lanes
         self.block_rows = variant.tile.vectors * self.lanes
         self.results = code.stack(F32, (self.height + 1) * self.block_rows)
-        scratch = code.pointer(arguments["scratch"], I8) + task * arguments["task_bytes"]
-        self.row, self.staged = scratch.cast(F32), scratch + (self.weight.depth + RUN) * 4
 
-    @contextmanager
-    def row_ranges(self) -> Iterator[tuple[Value, Value]]:
-        """A loop over the rows that have the same inputs: the first, and how many."""
-        yield self.code.index(0), self.weight.rows
+    def prefetch_results(self, token: Value, row: Value) -> None:
+        self.out.prefetch(token * self.weight.rows + row, level=2)
 
-    def source(self, token: Value) -> tuple[Floats, Value]:
-        """Where a token's inputs start."""
-        return self.x, token * self.weight.columns
+    def finish(self, token: Value, row: Value, values: Value, count: Value | None) -> None:
+        self.out.store(token * self.weight.rows + row, values, count)
 
-    def prefetch_results(self, position: Value) -> None:
-        self.out.prefetch(position, level=2)
-
-    def finish(self, position: Value, values: Value, count: Value | None) -> None:
-        self.out.store(position, values, count)
-
-    def emit(self) -> None:
-        code, arguments, row_parts = self.code, self.arguments, self.arguments["row_parts"]
-        first_token, end_token = share_of(arguments["tokens"], 1, self.task // row_parts, arguments["token_parts"])
-        with code.loop(first_token, end_token, arguments["batch_tokens"]) as batch, self.row_ranges() as (base, rows):
-            first_row, end_row = (
-                base + each for each in share_of(rows, self.block_rows, self.task % row_parts, row_parts)
-            )
-            count = arguments["batch_tokens"].min(end_token - batch)
-            signs = Variable(code.constant(0, I8, RUN)) if self.variant.looks_for_headroom else None
-            with code.loop(0, count, self.height) as offset:
-                tokens = (count - offset).min(self.height)
-                with code.loop(0, tokens) as token:
-                    source, tile = self.source(batch + offset + token), self._inputs(offset, tokens)
-                    peak, tile.signs = arguments["peak"].as_float(), signs
-                    stage_token(code, *source, self.weight.columns, tile, token, self.row, self.weight, peak)
-            self._has_headroom = signs and (signs.value.reduce("smin") >= 0) & (self.weight.headroom.load() > 0)
-            with code.loop(first_row & -PANEL, end_row, self.block_rows) as block:
-                self._block(block, batch, count, (first_row.max(block), end_row.min(block + self.block_rows)))
+    def multiply(self, first_token: Value, count: Value, first_row: Value, end_row: Value, signs: Value) -> None:
+        """`signs` is negative if a staged code is."""
+        looks = self.variant.looks_for_headroom
+        self._has_headroom = (signs >= 0) & (self.weight.headroom.load() > 0) if looks else None
+        with self.code.loop(first_row & -PANEL, end_row, self.block_rows) as block:
+            self._block(block, first_token, count, (first_row.max(block), end_row.min(block + self.block_rows)))
 
     def _inputs(self, offset: Value, tokens: Value | int) -> InputTile:
         start = self.staged + offset * self.arguments["token_bytes"]
@@ -151,7 +136,7 @@ class LinearTask:
             tokens = (count - offset).min(self.height)
             with code.loop(0, tokens) as token:
                 for row in range(0, self.block_rows, PANEL):
-                    self.prefetch_results((batch + offset + token) * weight.rows + block + row)
+                    self.prefetch_results(batch + offset + token, block + row)
             next_block = weight.codes(block + self.block_rows)
             lookahead = None if lone_tile else Lookahead(next_block + offset // self.height * share, stride)
             for height, has_headroom, applies in self._cases(tokens):
@@ -178,6 +163,39 @@ class LinearTask:
                 values = (self.results + token * self.block_rows + (row - block)).load(lanes)
                 if inputs.coding.integer and not inputs.coding.grouped:
                     values *= inputs.scale(token, code.index(0)).load()
-                self.finish((first_token + token) * weight.rows + row, values + addend.load(lanes), count)
+                self.finish(first_token + token, row, values + addend.load(lanes), count)
 
         code.for_vectors(end_row - first_row, lanes, finish)
+
+
+class LinearTask(Products):
+    def __init__(self, code: Code, variant: LinearVariant, arguments: Mapping[str, Value], task: Value) -> None:
+        super().__init__(code, variant, arguments)
+        self.task, self.x = task, Floats(code, arguments["x"], variant.dtype)
+        scratch = code.pointer(arguments["scratch"], I8) + task * arguments["task_bytes"]
+        self.row, self.staged = scratch.cast(F32), scratch + (self.weight.depth + RUN) * 4
+
+    @contextmanager
+    def row_ranges(self) -> Iterator[tuple[Value, Value]]:
+        """A loop over the rows that have the same inputs: the first, and how many."""
+        yield self.code.index(0), self.weight.rows
+
+    def source(self, token: Value) -> tuple[Floats, Value]:
+        """Where a token's inputs start."""
+        return self.x, token * self.weight.columns
+
+    def emit(self) -> None:
+        code, arguments, row_parts = self.code, self.arguments, self.arguments["row_parts"]
+        first_token, end_token = share_of(arguments["tokens"], 1, self.task // row_parts, arguments["token_parts"])
+        with code.loop(first_token, end_token, arguments["batch_tokens"]) as batch, self.row_ranges() as (base, rows):
+            first_row, end_row = (
+                base + each for each in share_of(rows, self.block_rows, self.task % row_parts, row_parts)
+            )
+            count, signs = arguments["batch_tokens"].min(end_token - batch), Variable(code.constant(0, I8, RUN))
+            with code.loop(0, count, self.height) as offset:
+                tokens = (count - offset).min(self.height)
+                with code.loop(0, tokens) as token:
+                    source, tile = self.source(batch + offset + token), self._inputs(offset, tokens)
+                    peak, tile.signs = arguments["peak"].as_float(), signs if self.variant.looks_for_headroom else None
+                    stage_token(code, *source, self.weight.columns, tile, token, self.row, self.weight, peak)
+            self.multiply(batch, count, first_row, end_row, signs.value.reduce("smin"))

@@ -16,6 +16,9 @@ _ROUNDER = 1.5 * 2**23 + 127
 _POWER_OF_TWO = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
 """2^x between -1/2 and 1/2, to a relative error of 2e-7. The highest power is first."""
 
+_SUMS_OF_A_ROW = 8
+"""Vectors of a product that has one row, which hide the latency of their sums."""
+
 
 class Matrix(NamedTuple):
     """Stored by rows, whose length is a whole number of vectors."""
@@ -38,9 +41,7 @@ def exponential(power: Value) -> Value:
     """For powers up to 0. NaN stays NaN."""
     shifted = power.multiply_add(math.log2(math.e), _ROUNDER)
     fraction = power.multiply_add(math.log2(math.e), power.code.constant(_ROUNDER, F32) - shifted)
-    result = power.code.constant(_POWER_OF_TWO[0], F32, power.lanes)
-    for coefficient in _POWER_OF_TWO[1:]:
-        result = result.multiply_add(fraction, coefficient)
+    result = fraction.polynomial(_POWER_OF_TWO)
     zero = power.code.constant(0, F32, power.lanes)
     return (power < _NEGLIGIBLE).where(zero, result * (shifted.view(I32) << 23).view(F32))
 
@@ -108,4 +109,21 @@ def multiply(
         height = next(rows for rows in range(most_rows, 0, -1) if not is_short or out.rows % rows == 0)
         _in_steps(code, out.rows, height, lambda row, rows: emit_tile(row, rows, column, width))
 
-    _in_steps(code, out.columns, tile.vectors * lanes, emit_columns)
+    _in_steps(code, out.columns, (tile.vectors if out.rows > 1 else _SUMS_OF_A_ROW) * lanes, emit_columns)
+
+
+def row_products(lanes: int, row: Matrix, others: Matrix, first: Value | int) -> Value:
+    """One row times each of `lanes` other rows, as one vector."""
+    columns = range(0, row.columns, lanes)
+    factors, sums = [row.at(0, column).load(lanes) for column in columns], []
+    for line in range(lanes):
+        sums.append(row.start.code.constant(0, F32, lanes))
+        for factor, column in zip(factors, columns, strict=True):
+            sums[-1] = (others.at(first) + (line * others.columns + column)).load(lanes).multiply_add(factor, sums[-1])
+    step = 1
+    while len(sums) > 1:  # each round halves the vectors, with shuffles that mostly stay within 128 bits
+        kept = [lane + lanes * bool(lane & step) for lane in range(lanes)]
+        swapped = [(lane ^ step) + lanes * bool(lane & step) for lane in range(lanes)]
+        sums = [a.shuffled(b, kept) + a.shuffled(b, swapped) for a, b in zip(sums[::2], sums[1::2], strict=True)]
+        step *= 2
+    return sums[0]

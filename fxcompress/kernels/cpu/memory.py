@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -50,10 +51,14 @@ def recycled(fresh: Tensor) -> Tensor:
     return result
 
 
+def large_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return recycled(torch.empty(shape, dtype=dtype, device="cpu"))
+
+
 class _Scratch(threading.local):
     """Working memory for the kernels that one Python thread starts."""
 
-    size = 0
+    size = address = 0
 
     def reserve(self, nbytes: int) -> int:
         if nbytes > self.size:

@@ -47,6 +47,8 @@ def _comparison(symbol: str) -> Callable[["Value", Operand], "Value"]:
 class Value:
     """A scalar or a vector. Numbers and scalars broadcast; integers are signed unless a method says otherwise."""
 
+    factor = 1
+
     def __init__(self, code: "Code", raw: ir.Value) -> None:
         self.code, self.raw = code, raw
         is_vector = isinstance(raw.type, ir.VectorType)
@@ -136,6 +138,22 @@ class Value:
     def multiply_add(self, factor: Operand, addend: Operand) -> "Value":
         return self._elementwise("fmuladd", factor, addend)
 
+    def polynomial(self, coefficients: Sequence[float]) -> "Value":
+        """The highest power's is first."""
+        result = self.code.constant(coefficients[0], F32, self.lanes)
+        for coefficient in coefficients[1:]:
+            result = result.multiply_add(self, coefficient)
+        return result
+
+    def sqrt(self) -> "Value":
+        return self._elementwise("sqrt")
+
+    def multiple_of(self, factor: int) -> "Value":
+        """The same integer, for which `for_vectors` needs no code for a ragged end."""
+        same = Value(self.code, self.raw)
+        same.factor = factor
+        return same
+
     def reduce(self, operation: str) -> "Value":
         """Fold the integer lanes with "add", "smin", "smax" or "and"."""
         return self.code.intrinsic(f"llvm.vector.reduce.{operation}.{_suffix(self.raw.type)}", self.element, self)
@@ -173,9 +191,13 @@ class Pointer:
         operands = (value, self, code.constant(1, I32), self._mask(value.lanes, count))
         code.intrinsic(f"llvm.masked.store.{_suffix(value.raw.type)}.p0", ir.VoidType(), *operands)
 
-    def fetch_add(self, amount: Value) -> Value:
+    def fetch_add(self, amount: Value, ordering: str = "monotonic") -> Value:
         """Add atomically, and return what was there."""
-        return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, amount.raw, "monotonic"))
+        return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, amount.raw, ordering))
+
+    def acquire(self) -> Value:
+        """Load atomically. What other threads wrote before they released this is then visible."""
+        return Value(self.code, self.code.builder.load_atomic(self.raw, "acquire", 8, typ=self.element))
 
     def prefetch(self, level: int) -> None:
         """Start reading this line into cache level 1 or 2. It never faults."""
@@ -212,10 +234,10 @@ class Code:
         self._entry = ir.IRBuilder(self._function.append_basic_block())
         self.builder = ir.IRBuilder(self._function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.builder.block))
+        self.argument_block = Pointer(self, self._function.args[2], I64)
 
     def arguments(self, names: Sequence[str]) -> dict[str, Value]:
-        block = Pointer(self, self._function.args[2], I64)
-        return {name: (block + position).load() for position, name in enumerate(names)}
+        return {name: (self.argument_block + position).load() for position, name in enumerate(names)}
 
     @contextmanager
     def tasks(self) -> Iterator[Value]:
@@ -255,6 +277,24 @@ class Code:
             function = ir.Function(self.module, ir.FunctionType(result, [raw.type for raw in raws]), name)
         return Value(self, self.builder.call(function, raws))
 
+    def call(self, address: Value, *operands: Value | Pointer) -> None:
+        raws = [operand.raw for operand in operands]
+        signature = ir.FunctionType(ir.VoidType(), [raw.type for raw in raws])
+        self.builder.call(self.builder.inttoptr(address.raw, signature.as_pointer()), raws)
+
+    def pause(self) -> None:
+        self.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`while condition()`."""
+        test = self.builder.append_basic_block()
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        with self.when(condition()):
+            yield
+            self.builder.branch(test)
+
     def when(self, condition: Value) -> Any:
         """A context whose code runs if the condition holds."""
         return self.builder.if_then(condition.raw)
@@ -291,5 +331,6 @@ class Code:
         whole = count & -lanes
         with self.loop(0, whole, lanes) as offset:
             body(offset, None)
-        with self.when(whole < count):
-            body(whole, count - whole)
+        if count.factor % lanes:
+            with self.when(whole < count):
+                body(whole, count - whole)

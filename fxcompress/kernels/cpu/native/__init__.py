@@ -1,0 +1,1 @@
+"""Run a stretch of fused parts as one native call."""

@@ -1,0 +1,1 @@
+"""Turn a graph into the fused parts that a device runs."""
