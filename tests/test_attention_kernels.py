@@ -153,10 +153,10 @@ def test_a_repeated_call_reads_its_new_tensors(step):
 def test_new_lengths_compile_nothing():
     for length in (1, 5, 40):
         kernels.sparse_attention(*random_call(length, block=64))
-    before = attention._kernel.cache_info().misses
+    before = attention.attention_kernel.cache_info().misses
     for length in (1, 16, 17, 333, 2000):
         kernels.sparse_attention(*random_call(length, block=64))
-    assert attention._kernel.cache_info().misses == before
+    assert attention.attention_kernel.cache_info().misses == before
 
 
 def test_threads_may_call_at_once():

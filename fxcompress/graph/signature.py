@@ -1,7 +1,11 @@
 """The calls for which a captured graph is right."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +16,10 @@ from fxcompress.graph.structure import Structure
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def flat_sizes(tensors: Sequence[Tensor]) -> list[int]:
+    return [*itertools.chain.from_iterable(map(operator.attrgetter("shape"), tensors))]
 
 
 @dataclass(frozen=True)
@@ -58,15 +66,30 @@ class Signature:
         }
 
     def accepts(self, structure: Structure, tensors: Sequence[Tensor]) -> bool:
-        if structure != self.structure:
-            return False
-        pairs = list(zip(self.tensors, tensors, strict=True))
-        if any(tensor.dtype != spec.dtype or tensor.ndim != len(spec.shape) for spec, tensor in pairs):
-            return False
-        sizes = self.sizes_of(tensors)
-        return self.admits(sizes) and all(
-            tensor.shape == tuple(evaluate(size, sizes) for size in spec.shape) for spec, tensor in pairs
+        return self.takes_kinds(structure, tensors) and self.takes_sizes(flat_sizes(tensors))
+
+    def takes_kinds(self, structure: Structure, tensors: Sequence[Tensor]) -> bool:
+        """The part of `accepts` that does not change with the sizes."""
+        return structure == self.structure and all(
+            (tensor.dtype, tensor.ndim) == (spec.dtype, len(spec.shape))
+            for spec, tensor in zip(self.tensors, tensors, strict=True)
         )
+
+    def takes_sizes(self, found: Sequence[int]) -> bool:
+        """For the `flat_sizes` of tensors of the right kinds."""
+        positions, others, expected = self._lookups
+        sizes = dict(zip(positions, map(found.__getitem__, positions.values()), strict=True))
+        if not self.admits(sizes):
+            return False
+        known = sizes | {size: evaluate(size, sizes) for size in others}
+        return [*map(known.__getitem__, expected)] == found
+
+    @functools.cached_property
+    def _lookups(self) -> tuple[dict[Any, int], set[Expression], list[Expression]]:
+        """Where each named size is, the other sizes, and all of them in order."""
+        flat = [size for spec in self.tensors for size in spec.shape]
+        positions = {size: at for at, size in enumerate(flat) if isinstance(size, str)}
+        return positions, {*flat} - {*positions}, flat
 
     def sample(self, sizes: Mapping[str, int] | None = None) -> list[Tensor]:
         """Made-up inputs, the same at every call. Nothing of the user's example is in them."""

@@ -6,7 +6,7 @@ torch's pytrees need every class registered. Models take and return classes that
 import dataclasses
 import enum
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -44,6 +44,8 @@ class Structure(NamedTuple):
 
 
 _LEAF = Structure("leaf")
+_KINDS: dict[type, Kind] = {}
+_new = tuple.__new__
 
 
 def contents(container: Any) -> list[Any] | dict[Any, Any]:
@@ -60,11 +62,12 @@ def contents(container: Any) -> list[Any] | dict[Any, Any]:
 
 
 def set_contents(container: Any, new: Any) -> None:
-    if isinstance(container, list):
+    kind = _KINDS.get(type(container)) or _kind_of(type(container))
+    if kind == "sequence":
         container[:] = new
-    elif isinstance(container, Mapping):
-        container.clear()  # type: ignore[attr-defined]
-        container.update(new)  # type: ignore[attr-defined]
+    elif kind == "mapping":
+        container.clear()
+        container.update(new)
     elif hasattr(container, "__dict__"):
         vars(container).clear()
         vars(container).update(new)
@@ -83,28 +86,42 @@ class Flattened:
         self.leaves: list[Any] = []
         self.containers: list[Any] = []
         self._arguments = {id(argument): position for position, argument in enumerate(arguments)}
-        self.structure = self._visit(value, 0)
+        [self.structure] = self._visit_all([value], 0)
 
-    def _visit(self, value: Any, depth: int) -> Structure:
-        if isinstance(value, _LEAVES):
-            self.leaves.append(value)
-            return _LEAF
-        kind = type(value)
-        if isinstance(value, _LITERALS):
-            return Structure("literal", kind, CPU if kind is torch.device else value)
-        if id(value) in self._arguments:
-            return Structure("argument", value=self._arguments[id(value)])
+    def _visit_all(self, values: Iterable[Any], depth: int) -> tuple[Structure, ...]:
+        """One loop takes the tensors and literals, because a key-value cache brings hundreds at each token."""
+        found = []
+        for value in values:
+            cls = type(value)
+            kind = _KINDS.get(cls) or _kind_of(cls)
+            if kind == "leaf":
+                self.leaves.append(value)
+                found.append(_LEAF)
+            elif kind == "literal":
+                found.append(_new(Structure, (kind, cls, CPU if cls is torch.device else value, (), ())))
+            elif id(value) in self._arguments:
+                found.append(Structure("argument", value=self._arguments[id(value)]))
+            else:
+                found.append(self._open(value, kind, depth))
+        return tuple(found)
+
+    def _open(self, value: Any, kind: Kind, depth: int) -> Structure:
         if depth > DEEPEST:
             raise CaptureError(f"An argument or result is nested more than {DEEPEST} deep, or contains itself.")
-        if not isinstance(value, tuple):
+        if kind == "object" or not isinstance(value, tuple):
             self.containers.append(value)
-        if isinstance(value, tuple | list):
-            keys = getattr(value, "_fields", ())
-            children = tuple([self._visit(item, depth + 1) for item in value])
-            return Structure("namedtuple" if keys else "sequence", kind, None, keys, children)
-        items: Any = contents(value)
-        children = tuple([self._visit(item, depth + 1) for item in items.values()])
-        return Structure("mapping" if isinstance(value, Mapping) else "object", kind, None, tuple(items), children)
+        if kind in ("sequence", "namedtuple"):
+            keys, items = getattr(value, "_fields", ()), value
+        else:
+            named: Any = vars(value) if kind == "object" and hasattr(value, "__dict__") else contents(value)
+            keys, items = tuple(named), named.values()
+        return _new(Structure, (kind, type(value), None, keys, self._visit_all(items, depth + 1)))
+
+
+def _kind_of(cls: type) -> Kind:
+    sequence: Kind = "namedtuple" if getattr(cls, "_fields", ()) else "sequence"
+    kinds: dict[Any, Kind] = {_LEAVES: "leaf", _LITERALS: "literal", (tuple, list): sequence, Mapping: "mapping"}
+    return _KINDS.setdefault(cls, next((kind for bases, kind in kinds.items() if issubclass(cls, bases)), "object"))
 
 
 def rebuild(
@@ -117,7 +134,14 @@ def rebuild(
         return device if cls is torch.device else value
     if kind == "argument":
         return arguments[value]
-    items = [rebuild(child, leaves, arguments, device) for child in children]
+    items = [
+        next(leaves)
+        if child[0] == "leaf"
+        else (device if child[1] is torch.device else child[2])
+        if child[0] == "literal"
+        else rebuild(child, leaves, arguments, device)
+        for child in children
+    ]
     if kind == "sequence":
         return cls(items)
     if kind == "namedtuple":

@@ -15,6 +15,11 @@ class Operands(NamedTuple):
     input_limit: int = 127
     has_headroom: bool = False
     """Whether the weights have it, and no input is negative."""
+    has_small_pairs: bool = False
+    """Whether no two neighbouring inputs add up to more than `LARGEST_PAIR`, either way."""
+
+
+LARGEST_PAIR = 128
 
 
 class Dot:
@@ -110,12 +115,20 @@ class Avx2ByteDot(Dot):
         return partial + _widen_pairs(_multiply_pairs(magnitude, flipped))
 
 
+class Avx2SmallPairDot(_UnsignedDot):
+    """A pair reaches at most 255 * 128. That saves a third of the multiplier's work on signs."""
+
+    def step(self, partial: Value, weights: tuple[Value, ...], inputs: Value) -> Value:
+        return _in_order(partial + _widen_pairs(_multiply_pairs(weights[0], inputs)))
+
+
 def avx2_dot(operands: Operands) -> Dot:
     fits_16_bits = 16 * ((1 << operands.weight_bits) - 1) * operands.input_limit < 1 << 15
-    return (Avx2NibbleDot if fits_16_bits else Avx2HeadroomDot if operands.has_headroom else Avx2ByteDot)(operands)
+    wide = Avx2HeadroomDot if operands.has_headroom else Avx2SmallPairDot if operands.has_small_pairs else Avx2ByteDot
+    return (Avx2NibbleDot if fits_16_bits else wide)(operands)
 
 
-def _halves(values: Value, width: int) -> tuple[Value, Value]:
+def halves(values: Value, width: int) -> tuple[Value, Value]:
     """The signed low and high `width` bits of each lane."""
     return (values << width).shift_right_signed(width), values.shift_right_signed(width)
 
@@ -124,9 +137,9 @@ class PortableDot(Dot):
     """16-bit multiplies, which every vector unit has. A pair reaches at most 2 * 128 * 127."""
 
     def prepare(self, codes: Value) -> tuple[Value, ...]:
-        return _halves(super().prepare(codes)[0].view(I16), 8)
+        return halves(super().prepare(codes)[0].view(I16), 8)
 
     def step(self, partial: Value, weights: tuple[Value, ...], inputs: Value) -> Value:
-        even, odd = _halves(inputs.view(I16), 8)
-        low, high = _halves((weights[0] * even + weights[1] * odd).view(I32), 16)
+        even, odd = halves(inputs.view(I16), 8)
+        low, high = halves((weights[0] * even + weights[1] * odd).view(I32), 16)
         return partial + (low + high)

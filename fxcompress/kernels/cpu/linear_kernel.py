@@ -50,7 +50,7 @@ class LinearVariant(NamedTuple):
 
     @property
     def operands(self) -> Operands:
-        return Operands(self.weight.bits, self.inputs.limit)
+        return Operands(self.weight.bits, self.inputs.limit, has_small_pairs=self.inputs.has_small_pairs)
 
     @property
     def looks_for_headroom(self) -> bool:

@@ -11,7 +11,7 @@ from fxcompress.formats.bit_fields import QUAD
 from fxcompress.formats.quantized import ceil_div
 from fxcompress.formats.tiles import LINE, PANEL, whole_words
 from fxcompress.kernels.cpu.activations import RUN, InputTile
-from fxcompress.kernels.cpu.dot import Dot
+from fxcompress.kernels.cpu.dot import Dot, Operands
 from fxcompress.kernels.cpu.targets import Target
 from fxcompress.kernels.cpu.vector import F32, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
@@ -67,7 +67,7 @@ class TileProduct:
         else:
             self._float_product()
 
-    def _result(self, token: int, vector: int) -> Pointer:
+    def _result(self, token: Value | int, vector: int) -> Pointer:
         return self.results + (token * len(self.rows) + vector) * self._lanes
 
     def _columns(self, start: Value, step: int) -> Any:
@@ -126,6 +126,21 @@ class TileProduct:
                 sums[token, vector].value = products.multiply_add(scales[vector], sums[token, vector].value)
         for cell in self._cells:
             self._result(*cell).store(sums[cell].value)
+        if self.inputs.coding.has_small_pairs:
+            self._add_excess()
+
+    def _add_excess(self) -> None:
+        dot, lanes = self.target.dot(Operands(self.weight.coding.bits)), self._lanes
+        scales = [self.weight.grid(row, self.code.index(0), lanes)[0] for row in self.rows]
+        with self.inputs.excess.quads() as (token, column, quad):
+            for vector, (row, codes) in enumerate(zip(self.rows, self._codes, strict=True)):
+                weights = dot.prepare((codes + self.weight.line_offset(column)).cast(I32).load(lanes))
+                product = dot.step(self.code.constant(0, I32, lanes), weights, quad.splat(lanes)).to(F32)
+                if self.inputs.coding.grouped:
+                    product *= self.inputs.scale(token, column).load()
+                scale = self.weight.grid(row, column, lanes)[0] if self.weight.coding.group else scales[vector]
+                result = self._result(token, vector)
+                result.store(product.multiply_add(scale, result.load(lanes)))
 
     def _place(self, token: int, column: int) -> int:
         """Of an input, from the start of a run."""

@@ -40,6 +40,9 @@ class Target:
     def gains_from_headroom(self, operands: Operands) -> bool:
         return type(self.dot(operands)) is not type(self.dot(operands._replace(has_headroom=True)))
 
+    def gains_from_small_pairs(self, operands: Operands) -> bool:
+        return type(self.dot(operands)) is not type(self.dot(operands._replace(has_small_pairs=True)))
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -113,9 +113,11 @@ class Value:
 
     def permuted(self, order: "Value") -> "Value":
         """Pick lanes by a vector of numbers. LLVM makes one instruction of this where there is one."""
-        builder, order = self.code.builder, order & ((self.lanes or 1) - 1)
-        numbers = [builder.extract_element(order.raw, I32(lane)) for lane in range(self.lanes or 1)]
-        return self.code.vector([Value(self.code, builder.extract_element(self.raw, number)) for number in numbers])
+        builder, numbers = self.code.builder, (order & ((self.lanes or 1) - 1)).scalars()
+        return self.code.vector([Value(self.code, builder.extract_element(self.raw, each.raw)) for each in numbers])
+
+    def scalars(self) -> list["Value"]:
+        return [Value(self.code, self.code.builder.extract_element(self.raw, I32(at))) for at in range(self.lanes or 1)]
 
     def folded(self, combine: Callable[["Value", "Value"], "Value"], run: int | None = None) -> "Value":
         """All lanes combined, in every lane; or with `run`, each run of that many."""
