@@ -10,11 +10,11 @@ FLOAT_SST2 = 91.06
 """DistilBERT's accuracy on dev."""
 
 
-def sst2(tokenizer, split, count=None):
-    """Padded batches of 32, shortest sentences first, and their labels."""
+def sst2(tokenizer, split, count=None, is_sorted=True):
+    """Padded batches of 32, by default with the shortest sentences first, and their labels."""
     with shared_file(f"data/sst2/{split}.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))[:count]
-    rows.sort(key=lambda row: len(row["sentence"]))
+    rows.sort(key=lambda row: len(row["sentence"]) * is_sorted)
     texts = [[row["sentence"] for row in rows[start : start + 32]] for start in range(0, len(rows), 32)]
     batches = [dict(tokenizer(each, padding=True, return_tensors="pt")) for each in texts]
     return batches, torch.tensor([int(row["label"]) for row in rows])

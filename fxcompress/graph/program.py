@@ -1,6 +1,6 @@
 """A graph, with what it takes to call it like the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,25 +21,34 @@ class Program:
     """`module` maps flat tensors to flat results.
 
     `outputs` is the structure of a pair: the model's result, and the new contents of each argument that the model
-    changed, by its position among the call's containers.
+    changed, by its position among the call's containers. `strided` are the positions of the inputs that need no
+    copy, however they lie in memory.
     """
 
     def __init__(
-        self, module: GraphModule, signature: Signature, outputs: Structure, device: torch.device = CPU
+        self,
+        module: GraphModule,
+        signature: Signature,
+        outputs: Structure,
+        device: torch.device = CPU,
+        strided: Collection[int] = (),
     ) -> None:
         self.module, self.signature, self.outputs, self.device = module, signature, outputs, device
         self.written = [is_written(node) for node in module.graph.find_nodes(op="placeholder")]
+        self._copied = [at for at in range(len(self.written)) if at not in strided]
 
     def accepts(self, call: Call) -> bool:
         return self.signature.accepts(call.structure, call.leaves)
 
     def run_flat(self, tensors: Sequence[Tensor], runner: Runner | None = None) -> Any:
         # The graph was traced on contiguous inputs, so it lacks the copies that others would need.
-        inputs = [tensor.to(self.device).contiguous() for tensor in tensors]
+        inputs = [*tensors]
+        for at in self._copied:
+            inputs[at] = inputs[at].to(self.device).contiguous()
         results = runner(self, inputs) if runner else self.module.forward(*inputs)
-        for given, used, written in zip(tensors, inputs, self.written, strict=True):
-            if written and used is not given:
-                given.copy_(used)
+        for at in self._copied:
+            if self.written[at] and inputs[at] is not tensors[at]:
+                tensors[at].copy_(inputs[at])
         return results
 
     def __call__(self, call: Call, runner: Runner | None = None) -> Any:

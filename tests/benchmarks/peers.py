@@ -69,26 +69,28 @@ class _FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
 
 
-def int8_encoders(model, inputs, folder):
-    """Dynamic int8 of a text encoder from each of torch's exporters, with and without the transformer fusions."""
-    names, sessions = list(inputs), {}
-    wrapped, axes = _FirstOutput(model, names).eval(), {0: "batch", 1: "length"}
-    routes = {
-        "dynamo": {"dynamic_shapes": ((axes,) * len(names),)},
-        "script": {"dynamic_axes": dict.fromkeys(names, axes)},
-    }
+_FUSED_AS = {"gpt2": "gpt2", "t5": "t5", "whisper": "bart", "vit": "vit"}
+
+
+def dynamic_int8(model, inputs, folder):
+    """Dynamic int8 from each of torch's exporters, with and without the transformer fusions."""
+    names, sessions, config = list(inputs), {}, model.config
+    wrapped = _FirstOutput(model, names).eval()
+    lengths = {name: {1: "target" if "decoder" in name else "length"} for name in names if inputs[name].ndim == 2}
+    axes = {name: {0: "batch", **lengths.get(name, {})} for name in names}
+    routes = {"dynamo": {"dynamic_shapes": (tuple(axes.values()),)}, "script": {"dynamic_axes": axes}}
     for route, dynamic in routes.items():
         plain, fused = folder / f"{route}.onnx", folder / f"{route}-fused.onnx"
         options = {"input_names": names, "dynamo": route == "dynamo", "external_data": False, "verbose": False}
         torch.onnx.export(wrapped, tuple(inputs.values()), plain, **options, **dynamic)
-        optimize_model(
-            str(plain), "bert", model.config.num_attention_heads, model.config.hidden_size
-        ).save_model_to_file(str(fused))
+        kind = _FUSED_AS.get(config.model_type, "bert")
+        optimize_model(str(plain), kind, config.num_attention_heads, config.hidden_size).save_model_to_file(str(fused))
         for path in (plain, fused):
             types = {"DefaultTensorType": TensorProto.FLOAT}
             quantize_dynamic(
                 path,
                 path,
+                op_types_to_quantize=["MatMul", "Gemm", "Attention", "Gather"],  # its integer convolutions are slow
                 per_channel=True,
                 reduce_range=REDUCE_RANGE,
                 weight_type=QuantType.QInt8,

@@ -61,7 +61,9 @@ class Excess:
             negated_sum.value += excess.view(I8).to(I32)
             count = self.count.load()
             for at, quad in enumerate(excess.view(I32).scalars()):
-                (self._entries + count * 2).store(code.vector([quad, ((column + at * QUAD) // QUAD * 8 + token).to(I32)]))
+                (self._entries + count * 2).store(
+                    code.vector([quad, ((column + at * QUAD) // QUAD * 8 + token).to(I32)])
+                )
                 count += (~quad.equals(0)).to(I64, signed=False)
             self.count.store(count)
         return (pairs ^ excess).view(I8)
@@ -175,7 +177,9 @@ def _quantize(code: Code, row: Pointer, tile: InputTile, token: Value, per_token
         first, place, stride = tile.run(token, start), Variable(code.index(0)), code.index(tile.tokens) * RUN
         with code.loop(start, stop, RUN) as column:
             codes = nearest_integers((row + column).load(RUN) * inverse)
-            (first + place.value).store(excess.take_from(codes.to(I8), token, column, negated_sum) if excess else codes.to(I8))
+            (first + place.value).store(
+                excess.take_from(codes.to(I8), token, column, negated_sum) if excess else codes.to(I8)
+            )
             place.value += stride
             if tile.coding.has_sums:
                 negated_sum.value = negated_sum.value - codes

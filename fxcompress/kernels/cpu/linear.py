@@ -37,7 +37,12 @@ _pack_pointers = struct.Struct(f"{len(POINTERS)}Q").pack
 
 
 def linear_variant(
-    target: Target, format: WeightFormat, activations: ActivationFormat, dtype: torch.dtype, tokens: int, moves_excess: bool = True
+    target: Target,
+    format: WeightFormat,
+    activations: ActivationFormat,
+    dtype: torch.dtype,
+    tokens: int,
+    moves_excess: bool = True,
 ) -> LinearVariant:
     weight = WeightCoding.of(format)
     grouped = activations.group is not None and activations.group < format.columns

@@ -6,7 +6,11 @@ from torch.fx import GraphModule
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.devices import on_device
 from fxcompress.graph.editing import Editor
-from fxcompress.graph.nodes import attributes
+from fxcompress.graph.nodes import attributes, op_of
+from fxcompress.formats.packing import CPU
+from fxcompress.kernels.cpu.native.stretch import Stretch
+from fxcompress.kernels.ops import cuda_module
+from fxcompress.passes.fusion.stretches import in_stretches
 from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import rewrite
 from fxcompress.graph.shapes import predict_shapes
@@ -22,15 +26,31 @@ _HALVES = torch.float16, torch.bfloat16
 def fuse(program: Program) -> GraphModule:
     tensors, constants = attributes(program.module), Constants()
     module = on_device(program.module, program.device, tensors)
+    predict_shapes(module, program.signature)
     # Parts round less often than torch does. In 16 bits, that alone would change what a float model generates.
     if any(each.dtype in _HALVES for each in tensors.values()) and not any(packed_uses(module.graph)):
         return module
-    predict_shapes(module, program.signature)
     rewrite(module, [rules.split_linear, rules.attend, drop_undone_axis, rules.append_to_cache], constants)
     gather_formulas(Editor(module, constants))
     merge_repeats(module, rules.rounding_identity)
     rewrite(module, [rules.finish_product], constants)
     rewrite(module, [rules.start_with_formula], constants)
     drop_unused(module)
-    skip_padding(module.graph)
+    if program.device == CPU:  # a GPU would have to be waited for
+        skip_padding(module.graph)
     return module
+
+
+def runnable(module: GraphModule, program: Program) -> Program:
+    """`module` is the fused form of the program."""
+    strided = []
+    if program.device == CPU:
+        module = in_stretches(module)
+        for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            if all(isinstance(user.target, Stretch) or op_of(user) == torch.ops.aten.sym_size for user in node.users):
+                strided.append(at)
+    else:
+        for node in filter(rules.part_of, module.graph.nodes):
+            node.target = cuda_module("parts").on_cuda(node.target)
+        module.recompile()
+    return Program(module, program.signature, program.outputs, program.device, strided)
