@@ -4,7 +4,16 @@ from fxcompress import rules
 from fxcompress.attention.functional import sparse_attention, sparse_matmul, sparse_softmax, to_dense, to_sparse
 from fxcompress.attention.layout import Layout
 from fxcompress.compiler import compile
-from fxcompress.errors import CaptureError, ExportError, FxcompressError, LoadError, PlanError, RuleError, SaveError
+from fxcompress.errors import (
+    CaptureError,
+    ExportError,
+    FxcompressError,
+    GenerationError,
+    LoadError,
+    PlanError,
+    RuleError,
+    SaveError,
+)
 from fxcompress.export.onnx_export import Comparison, export_onnx
 from fxcompress.export.saved import load, save
 from fxcompress.module import CompiledModule
@@ -20,6 +29,7 @@ __all__ = [
     "CompiledModule",
     "ExportError",
     "FxcompressError",
+    "GenerationError",
     "KeepLayers",
     "Layer",
     "Layout",

@@ -24,6 +24,8 @@ from fxcompress.graph.rewrite import Rule, rewrite
 from fxcompress.graph.signature import Signature
 from fxcompress.graph.source import Source
 from fxcompress.graph.spool import Spool
+from fxcompress.huggingface.module import HuggingFaceModule
+from fxcompress.huggingface.origins import Copied, is_pretrained, is_sentence_model
 from fxcompress.module import CompiledModule
 from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
@@ -217,8 +219,10 @@ def compile(
         require_dense("device", place)
     console = Console(file=sys.stderr) if progress else None
     compiler = Compiler(model, parsed, rules, console, watch, None if place is None else place.device)
-    parameters = compiler.source.parameters
-    module = CompiledModule(parameters, parsed, compiler.device, compiler)
+    source = compiler.source
+    settings = source.parameters, parsed, compiler.device, compiler
+    has_methods = is_pretrained(source.model) or is_sentence_model(source.model)
+    module = HuggingFaceModule(Copied(source), *settings) if has_methods else CompiledModule(*settings)
     batches = None
     if calibration is not None:
         remaining = iter(calibration)
@@ -226,8 +230,8 @@ def compile(
         if first is None:
             raise ValueError("`calibration` holds no batches. If it is a generator, it may have been used up.")
         example_inputs = first if example_inputs is None else example_inputs
-        batches = map(parameters.bind_batch, itertools.chain([first], remaining))
+        batches = map(module.bind_batch, itertools.chain([first], remaining))
     if example_inputs is not None:
-        module.build(parameters.bind_batch(example_inputs), batches)
+        module.build(module.bind_batch(example_inputs), batches)
     compiler.source.constants.on_the_gpu.clear()
     return module

@@ -16,6 +16,10 @@ class CaptureError(FxcompressError, RuntimeError):
     """A model or a call cannot be turned into a graph."""
 
 
+class GenerationError(FxcompressError, RuntimeError):
+    """A module cannot generate, or not with these arguments."""
+
+
 class RuleError(FxcompressError, RuntimeError):
     """A rewrite rule produced something that cannot stand in the graph."""
 

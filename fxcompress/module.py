@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fxcompress.errors import CaptureError
+from fxcompress.errors import CaptureError, GenerationError
 from fxcompress.formats.packing import CPU
-from fxcompress.graph.calls import Call, Parameters
+from fxcompress.graph.calls import Batch, Call, Parameters
 from fxcompress.graph.devices import require_dense
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import exact_signature
@@ -108,6 +108,19 @@ class CompiledModule(nn.Module):
                 return program(call, runner)
             with torch.autocast(self.device.type, enabled=False):  # the graph's dtypes were fixed at capture
                 return program(call, runner)
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise GenerationError(
+            "This module cannot generate. That needs a transformers model with a `generate` method, such as one from "
+            "AutoModelForCausalLM or AutoModelForSeq2SeqLM. After `load`, it must be one of transformers' own classes."
+        )
+
+    def bind_batch(self, batch: Batch) -> Call:
+        return self.call_parameters.bind_batch(batch)
+
+    @property
+    def can_capture(self) -> bool:
+        return self._builder is not None
 
     def use_cuda_graphs(self, enabled: bool = True) -> Self:
         """Record each call whose shapes come a second time, and replay it with one launch from then on."""

@@ -28,6 +28,9 @@ from fxcompress.formats.quantized import WeightFormat
 from fxcompress.graph.calls import Parameters
 from fxcompress.graph.devices import plain_inference
 from fxcompress.graph.program import Program
+from fxcompress.huggingface.module import HuggingFaceModule
+from fxcompress.huggingface.origins import Described
+from fxcompress.huggingface.rehearsal import rehearse
 from fxcompress.module import CompiledModule
 from fxcompress.passes.packed import packed_uses
 from fxcompress.placement import packed_formats, placed, tensors_of
@@ -56,6 +59,7 @@ class SavedModule(Record):
     report: Report
     tensors: dict[str, SavedTensor]
     programs: Annotated[list[SavedProgram], Field(min_length=1)]
+    transformers: Described | None = None
 
 
 class Manifest(Record):
@@ -86,13 +90,23 @@ def _stored_tensors(programs: Sequence[Program]) -> Iterator[tuple[str, SavedTen
             yield key, SavedTensor(dim_order=order), {key: tensor.detach()}
 
 
-def save(module: CompiledModule, folder: str | os.PathLike[str]) -> None:
-    """Write every graph captured so far, and the packed weights. Other files in the folder are left alone."""
+def save(module: CompiledModule, folder: str | os.PathLike[str], *, generation: bool = True) -> None:
+    """Write every graph captured so far, and the packed weights. Other files in the folder are left alone.
+
+    Args:
+        generation: If the model can generate, first capture the graphs that this commonly needs.
+    """
     if not isinstance(module, CompiledModule):
         raise TypeError(f"save takes the result of fxcompress.compile, not a {type(module).__name__}.")
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise SaveError(f"{folder} is a file. A module is saved as a folder.")
+    described = None
+    if isinstance(module, HuggingFaceModule):
+        described = module.described()
+        if generation and module.can_capture and described and described.generation_config is not None:
+            rehearse(module)
+            described = module.described()  # the first capture may raise the limits in the config
     programs = placed(module.programs, CPU)
     entries: dict[str, SavedTensor] = {}
     tensors: dict[str, Tensor] = {}
@@ -106,6 +120,7 @@ def save(module: CompiledModule, folder: str | os.PathLike[str]) -> None:
         report=module.report.on(CPU),
         tensors=entries,
         programs=[SavedProgram.of(program) for program in programs],
+        transformers=described,
     ).model_dump(mode="json", exclude_defaults=True)
     superseded = _weights_in_use(folder)
     with staging(folder) as stage:
@@ -174,7 +189,8 @@ def _load(folder: Path, namespaces: Collection[str]) -> CompiledModule:
     for use in (use for program in programs for use in packed_uses(program.module.graph)):
         if saved.tensors[use.key].format != str(use.format):
             raise ValueError(f"the graph reads {use.key} as '{use.format}', but it is not stored so")
-    module = CompiledModule(Parameters(tuple(saved.positional), frozenset(saved.optional)), Plan.parse(saved.plan))
+    settings = Parameters(tuple(saved.positional), frozenset(saved.optional)), Plan.parse(saved.plan)
+    module = HuggingFaceModule(saved.transformers, *settings) if saved.transformers else CompiledModule(*settings)
     module.add_programs(programs, saved.report)
     return module
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fxcompress.errors import CaptureError
 from fxcompress.graph.calls import Call
-from fxcompress.graph.capture import resized
+from fxcompress.graph.examples import resized
 from fxcompress.graph.structure import Structure, rebuild
 
 Paths = dict[int, str]
@@ -25,6 +25,10 @@ def _parts(structure: Structure, path: str | None = None) -> Iterator[tuple[Stru
 def _paths(parts: Iterable[tuple[Structure, str | None]]) -> Paths:
     leaves = (path for part, path in parts if part.kind == "leaf")
     return {position: path for position, path in enumerate(leaves) if path is not None}
+
+
+def cache_tensors(structure: Structure) -> Paths:
+    return _paths(_parts(structure))
 
 
 def cache_outputs(arguments: Structure, outputs: Structure) -> Paths:
@@ -50,7 +54,7 @@ class CacheSizes:
             self._shrunk[path] = shrunk
 
     def shrunk_inputs(self, arguments: Structure) -> Paths:
-        return {position: path for position, path in _paths(_parts(arguments)).items() if path in self._shrunk}
+        return {position: path for position, path in cache_tensors(arguments).items() if path in self._shrunk}
 
     def widened(self, call: Call) -> Call:
         """The call as the uncut model takes it, so that it can be traced."""

@@ -11,41 +11,16 @@ from fxcompress.graph import sizes
 from fxcompress.graph.calls import Call
 from fxcompress.graph.devices import require_dense
 from fxcompress.graph.diagnosis import model_failure, trace_failure
+from fxcompress.graph.examples import resized
 from fxcompress.graph.nodes import aliases, fake, is_written
 from fxcompress.graph.signature import Signature, TensorSpec, exact_signature
 from fxcompress.graph.source import Source
 from fxcompress.graph.structure import Structure
 from fxcompress.graph.tracing import FlatModel, copies, trace
+from fxcompress.graph.widening import widened
 
 _SHORT = 32
 """Checks cut a long example to about this, because the original may need the square of its length."""
-
-
-def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cut or repeat a tensor along each axis."""
-    for axis, size in enumerate(shape):
-        tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-    return tensor
-
-
-def _widened(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Examples to try, boldest first. A trace freezes an axis of size 1."""
-    shapes = [list(tensor.shape) for tensor in tensors]
-
-    def grown(first: int, second: int) -> list[list[int]]:
-        # Past three axes, the second is one of channels or heads.
-        wanted = [(first, second if len(shape) <= 3 else 1) for shape in shapes]
-        return [
-            [new[axis] if size == 1 and axis < 2 else size for axis, size in enumerate(shape)]
-            for shape, new in zip(shapes, wanted, strict=True)
-        ]
-
-    batch_first = all(shape[0] == 1 for shape in shapes if shape)
-    tried = [shapes]
-    for wider in (grown(2, 3), grown(2, 1)) if batch_first else (grown(2, 2), grown(1, 3)):
-        if wider not in tried and all(tensor.numel() for tensor in tensors):
-            tried.append(wider)
-            yield [resized(tensor, shape) for tensor, shape in zip(tensors, wider, strict=True)]
 
 
 def _vocabulary(placeholder: Node) -> int | None:
@@ -158,7 +133,7 @@ def capture(source: Source, call: Call) -> Iterator[Captured]:
     """A graph traced on a widened example, if the model takes one; then, if asked for more, on the call itself."""
     for name, tensor in zip(call.structure.leaf_names(), call.leaves, strict=True):
         require_dense(name, tensor)
-    for tensors in _widened(copies(call.leaves)):
+    for tensors in widened(call):
         try:
             graph = Captured(source, call, tensors)
         except Exception:  # that axis was no batch or length; a real fault shows again below

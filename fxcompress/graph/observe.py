@@ -10,9 +10,10 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxcompress.formats.packing import CPU
-from fxcompress.graph.capture import Captured, resized
+from fxcompress.graph.capture import Captured
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.devices import on_device
+from fxcompress.graph.examples import resized
 from fxcompress.graph.nodes import attributes, is_written
 from fxcompress.graph.tracing import copies
 

@@ -21,6 +21,9 @@ from fxcompress.graph.nodes import subgraphs
 from fxcompress.graph.source import Source
 from fxcompress.graph.structure import Flattened, Structure, contents, rebuild
 
+SUBMODULE, DECODING = "<submodule>", "<decoding>"
+"""Arguments that the model does not get: the part of it to call, and that a graph is for one new token only."""
+
 _PREFIX = "model."
 
 
@@ -39,8 +42,10 @@ class FlatModel(nn.Module):
         containers = Flattened(named).containers
         before = [Flattened(contents(container), containers) for container in containers]
         kwargs = {name: value for name, value in named.items() if name not in self._positional}
+        kwargs.pop(DECODING, None)
+        entry = self.model.get_submodule(kwargs.pop(SUBMODULE, ""))
         with self._mode():
-            result = self.model(*map(named.get, self._positional), **kwargs)
+            result = entry(*map(named.get, self._positional), **kwargs)
         changed = {}
         for position, (container, old) in enumerate(zip(containers, before, strict=True)):
             new = Flattened(contents(container), containers)

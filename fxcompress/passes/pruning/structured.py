@@ -17,9 +17,10 @@ from fxcompress.graph.axes.flow import Flow
 from fxcompress.graph.axes.groups import Group, Groups
 from fxcompress.graph.caches import CacheSizes, cache_outputs
 from fxcompress.graph.calibration import Calibration
-from fxcompress.graph.capture import Captured, resized
+from fxcompress.graph.capture import Captured
 from fxcompress.graph.constants import Constants, View, as_constant
 from fxcompress.graph.editing import Editor
+from fxcompress.graph.examples import resized
 from fxcompress.graph.nodes import arguments, attributes, operands
 from fxcompress.passes.ledger import Ledger
 from fxcompress.passes.pruning.choosing import Choice
