@@ -17,6 +17,7 @@ from fxcompress.errors import (
 from fxcompress.export.onnx_export import Comparison, export_onnx
 from fxcompress.export.saved import load, save
 from fxcompress.module import CompiledModule
+from fxcompress.pieces.backend import backend
 from fxcompress.plan import Plan
 from fxcompress.quantizers import dequantize, fake_quantize, quantize
 from fxcompress.report import Attention, Layer, Pruned, Report
@@ -43,6 +44,7 @@ __all__ = [
     "RuleError",
     "SaveError",
     "SparseAttention",
+    "backend",
     "compile",
     "dequantize",
     "export_onnx",

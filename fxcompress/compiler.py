@@ -58,6 +58,7 @@ class Compiler:
         console: Console | None,
         watch: Watcher | None,
         device: torch.device | None,
+        in_pieces: bool = False,
     ) -> None:
         with plain_inference():
             self.source = Source(model)
@@ -68,7 +69,7 @@ class Compiler:
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
         self._ledger = ledger = Ledger(self._constants)
-        self._pruner = Pruner(plan, self.source, ledger)
+        self._pruner = Pruner(plan, self.source, ledger, in_pieces)
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], ledger, self.device)
         self._preparer = Preparer(self._quantizer, ledger)
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
@@ -182,6 +183,11 @@ class Compiler:
         )
 
 
+def require_rules(rules: Sequence[Rule]) -> None:
+    if not all(isinstance(each, Rule) for each in rules):
+        raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
+
+
 def compile(
     model: nn.Module,
     plan: PlanLike,
@@ -209,8 +215,7 @@ def compile(
         raise TypeError("This model is compiled already. Compile the original again, with the whole plan.")
     if isinstance(calibration, Tensor | Mapping):
         raise TypeError("`calibration` is an iterable of batches. For a single batch, pass [batch].")
-    if not all(isinstance(each, Rule) for each in rules):
-        raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
+    require_rules(rules)
     parsed = Plan.parse(plan)
     for setting in (step.data_needed_by for step in parsed.steps if step.data_needed_by and calibration is None):
         raise PlanError(f"{setting} needs data. Pass `calibration`, with batches like those in use, and as long.")

@@ -37,6 +37,12 @@ class Builder(Protocol):
     def report(self) -> Report: ...
 
 
+def report_on(device: torch.device, report: Report) -> Report:
+    if device == CPU:
+        return report.on(CPU, host_target().name)
+    return report.on(device, "sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+
+
 class CompiledModule(nn.Module):
     """Takes the model's arguments and returns its output type. It is for inference, so results carry no gradient."""
 
@@ -159,9 +165,7 @@ class CompiledModule(nn.Module):
     def report(self) -> Report:
         if self._report is None:
             raise CaptureError(_NOTHING_CAPTURED)
-        if self.device == CPU:
-            return self._report.on(CPU, host_target().name)
-        return self._report.on(self.device, "sm_{}{}".format(*torch.cuda.get_device_capability(self.device)))
+        return report_on(self.device, self._report)
 
     def train(self, mode: bool = True) -> Self:
         """The graphs are for inference, whatever mode an enclosing module is put in."""

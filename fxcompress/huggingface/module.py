@@ -18,7 +18,7 @@ from fxcompress.plan import Plan
 
 _METHODS = frozenset(
     {
-        *("can_generate", "compute_transition_scores", "detect_language"),
+        *("can_generate", "compute_transition_scores", "detect_language", "_supports_logits_to_keep"),
         *("encode", "encode_query", "encode_document", "predict", "rank", "evaluate", "preprocess", "tokenize"),
         *("get_embedding_dimension", "get_sentence_embedding_dimension", "get_max_seq_length"),
     }
@@ -64,14 +64,15 @@ class HuggingFaceModule(CompiledModule):
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`, on the compiled graphs."""
         model = self.stand_in()
-        return (model if is_pretrained(model) and model.can_generate() else super()).generate(*args, **kwargs)
+        generate = model.generate if is_pretrained(model) and model.can_generate() else super().generate
+        return generate(*args, **kwargs)
 
     def bind_batch(self, batch: Batch) -> Call:
         """A sentence-transformers model also takes texts, and its features as they come from `preprocess`."""
         is_text = isinstance(batch, list) and not any(isinstance(each, Mapping | Tensor) for each in batch)
         is_features = isinstance(batch, Mapping) and not batch.keys() & self.call_parameters.positional
-        if (is_text or is_features) and isinstance(model := self.stand_in(), SentenceStandIn):
-            features: Any = self.preprocess(batch) if is_text else batch  # type: ignore[operator]
+        if (is_text or is_features) and isinstance(self.stand_in(), SentenceStandIn):
+            features: Any = self.preprocess(batch) if is_text else batch
             batch = (dict(features),)
         return super().bind_batch(batch)
 
@@ -79,7 +80,7 @@ class HuggingFaceModule(CompiledModule):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_"):
+            if name.startswith("_") and name not in _METHODS:
                 raise
         value = getattr(self.stand_in(), name)
         if isinstance(value, nn.Module | Tensor) or (inspect.ismethod(value) and name not in _METHODS):

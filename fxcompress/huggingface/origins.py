@@ -81,7 +81,7 @@ class Described(BaseModel):
         bases = (base for base in type(model).__mro__ if is_pretrained(model) and _own_class(base.__name__) is base)
         if (base := next(bases, None)) is None:
             return None
-        generates = base.can_generate()  # type: ignore[attr-defined]
+        generates = base.can_generate()
         return cls(
             architecture=base.__name__,
             dtype=dtype_name(model.dtype),

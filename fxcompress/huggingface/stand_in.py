@@ -40,6 +40,9 @@ class StandIn:
         self.compiled.to(*args, **kwargs)
         return self
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, type(self).__bases__, vars(self)
+
 
 class SubmoduleStandIn(StandIn):
     """A part of the model that is called alone. Its graphs share the weights of the whole."""
@@ -56,12 +59,12 @@ class SubmoduleStandIn(StandIn):
 
 
 class SentenceStandIn(StandIn):
-    def __call__(self, features: Mapping[str, Any], /, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __call__(self, features: Mapping[str, Any], /, **kwargs: Any) -> Any:
         return self.compiled.forward(dict(features), **kwargs)  # a saved graph cannot name a tokenizer's own mapping
 
 
 @functools.cache
-def _mixed(mixin: type[StandIn], original: type[nn.Module]) -> type:
+def _mixed(mixin: Any, original: Any) -> type:
     @functools.wraps(original.forward)  # transformers reads the signature to see what to pass
     def forward(self: StandIn, /, *args: Any, **kwargs: Any) -> Any:
         return self(*args, **kwargs)
@@ -69,7 +72,11 @@ def _mixed(mixin: type[StandIn], original: type[nn.Module]) -> type:
     return type(original.__name__, (mixin, original), {"forward": forward, "__module__": original.__module__})
 
 
-def redirect(model: nn.Module, mixin: type[StandIn], compiled: CompiledModule, **attributes: Any) -> None:
-    model.__class__ = _mixed(mixin, type(model))
+def _blank(mixin: Any, original: Any) -> Any:
+    return object.__new__(_mixed(mixin, original))
+
+
+def redirect(model: Any, mixin: Any, compiled: CompiledModule, **attributes: Any) -> None:
+    model.__class__ = _mixed(mixin, model.__class__)
     vars(model).pop("forward", None)
     vars(model).update(attributes, compiled=compiled)  # not as a submodule

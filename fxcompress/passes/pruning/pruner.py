@@ -25,16 +25,20 @@ class Stage(Protocol):
 
 
 class Pruner:
-    """The order of calls is `decide` once, `apply` for each later graph, and `release` after each build."""
+    """The order of calls is `decide` once, `apply` for each later graph, and `release` after each build.
 
-    def __init__(self, plan: Plan, source: Source, ledger: Ledger) -> None:
+    `in_pieces` is for graphs that each show only a part of the model. Then every build decides.
+    """
+
+    def __init__(self, plan: Plan, source: Source, ledger: Ledger, in_pieces: bool = False) -> None:
+        self._in_pieces = in_pieces
         self._constants, self._ledger = source.constants, ledger
         depth = [step for step in plan.steps if isinstance(step, KeepLayers)]
         structured = [step for step in plan.steps if isinstance(step, Prune) and not step.is_sparse]
         sparse = [step for step in plan.steps if isinstance(step, Prune) and step.is_sparse]
         self._dropper, self._cutter = Dropper(depth, self._ledger, source.model), Cutter(structured, self._ledger)
         stages: list[tuple[Stage, object]] = [(self._dropper, depth), (self._cutter, structured)]
-        stages.append((Thinner(sparse, self._ledger), sparse))
+        stages.append((Thinner(sparse, self._ledger, in_pieces), sparse))
         self._stages = [stage for stage, steps in stages if steps]
         self._decided = 0
 
@@ -49,6 +53,8 @@ class Pruner:
                 self._decided += 1
             for graph in data.graphs:
                 stage.apply(graph)
+        if self._in_pieces:
+            self._decided = 0
 
     def widened(self, call: Call) -> Call:
         return self._cutter.caches.widened(call)

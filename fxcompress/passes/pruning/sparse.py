@@ -76,17 +76,22 @@ def _block(step: Prune) -> tuple[int, int]:
 
 
 class Thinner:
-    def __init__(self, steps: Sequence[Prune], ledger: Ledger) -> None:
+    def __init__(self, steps: Sequence[Prune], ledger: Ledger, in_pieces: bool = False) -> None:
         self._steps, self._ledger, self._constants = steps, ledger, ledger.constants
         self._thinned: dict[View, _Thinned] = {}
+        self._in_pieces, self._seen = in_pieces, set[View]()
 
-    def _select(self, sites: Sequence[Site]) -> dict[Site, Prune]:
-        if not sites:
+    def _check_selection(self, sites: Sequence[Site]) -> None:
+        known = self._constants.names.values() if self._in_pieces else [site.names for site in sites]
+        if not known:
             raise PlanError("The plan prunes weights, but this call of the model has no layer with a constant weight.")
         patterns = (pattern for step in self._steps for pattern in step.include)
-        require_matches(patterns, [name for site in sites for name in site.names], "prune step's include")
+        require_matches(patterns, [name for names in known for name in names], "prune step's include")
+
+    def _select(self, sites: Sequence[Site]) -> dict[Site, Prune]:
+        self._check_selection(sites)
         steps = {}
-        for site in sites:
+        for site in (site for site in sites if site.view not in self._seen):
             step = only_step([step for step in self._steps if step.selects(site.names)], site.name, "prune")
             if step and (reason := _obstacle(site)):
                 count = torch.Size(site.view.shape).numel()
@@ -96,7 +101,8 @@ class Thinner:
         return steps
 
     def decide(self, data: Calibration) -> None:
-        steps = self._select(list(dict.fromkeys(find_sites(data.graphs, self._constants).values())))
+        found = list(dict.fromkeys(find_sites(data.graphs, self._constants).values()))
+        steps = self._select(found)
         weigh([site for site, step in steps.items() if step.weighs_layers], data)
         measure([site for site, step in steps.items() if step.uses_data], data)
         quotas: dict[Site, Quota] = {}
@@ -106,6 +112,7 @@ class Thinner:
         for site in data.track(steps, "Pruning weights"):
             self._thin(site, steps[site], quotas[site], data.device)
             site.moments = None
+        self._seen.update(site.view for site in found)
         by_key: dict[str, dict[View, _Thinned]] = defaultdict(dict)
         for view, thinned in self._thinned.items():
             by_key[view.key][view] = thinned
