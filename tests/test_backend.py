@@ -66,6 +66,23 @@ def test_pieces_are_pruned_and_quantized_as_a_whole_model_is():
     assert "2:4 kept" in backend.report["0.positive"].pruning
 
 
+def test_the_steps_of_a_loop_that_stops_early_are_pieces():
+    def step(layer, x):
+        return layer(x).relu()
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = step(layer, x)
+            if x.max() < 0:
+                break
+        return x
+
+    model = Function(forward, layers=nn.ModuleList(nn.Linear(64, 64) for _ in range(2))).eval()
+    small, backend = compiled(model, WEIGHT_ONLY)
+    assert 0 < relative_error(small(x := torch.randn(3, 64)), model(x)) < 0.01
+    assert [layer.names for layer in backend.report.layers if layer.format] == [("layers.0",), ("layers.1",)]
+
+
 def test_changed_weights_and_other_instances_are_never_stale():
     model, x = nn.Linear(64, 64).eval(), torch.randn(3, 64)
     small, backend = compiled(model, WEIGHT_ONLY)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import slow
 from ruamel.yaml import YAML
 
 import fxcompress
@@ -16,11 +17,16 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", page.read_text("utf-8"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+EXAMPLES = [slow(page) if page.name == "generation.md" else page for page in PAGES if blocks(page, "python")]
+
+
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
     code = "\n".join(blocks(page, "python"))
     if "cuda" in code:
         request.getfixturevalue("gpu")
+    if "sentence_transformers" in code:
+        pytest.importorskip("sentence_transformers")
     monkeypatch.chdir(tmp_path)
     exec(compile(code, page.name, "exec"), {"__name__": "example"})
 

@@ -20,6 +20,7 @@ _METHODS = frozenset(
     {
         *("can_generate", "compute_transition_scores", "detect_language", "_supports_logits_to_keep"),
         *("encode", "encode_query", "encode_document", "predict", "rank", "evaluate", "preprocess", "tokenize"),
+        *("similarity", "similarity_pairwise"),
         *("get_embedding_dimension", "get_sentence_embedding_dimension", "get_max_seq_length"),
     }
 )

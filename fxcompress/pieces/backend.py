@@ -110,7 +110,11 @@ class Backend:
     def report(self) -> Report:
         """For the model that was compressed last, as far as its pieces have run."""
         if not self._models:
-            raise CaptureError("No piece with weights has run, or its model is deleted. Call the compiled model first.")
+            raise CaptureError(
+                "No piece with weights has run, or its model is deleted. Call the compiled model first. If it has a "
+                "loop whose body reads a tensor's values, torch.compile left that function out: move the calls of "
+                "its layers into methods of their own."
+            )
         compiler = self._models[0].compiler
         return report_on(compiler.device, compiler.report())
 
