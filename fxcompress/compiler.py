@@ -24,6 +24,8 @@ from fxcompress.graph.rewrite import Rule, rewrite
 from fxcompress.graph.signature import Signature
 from fxcompress.graph.source import Source
 from fxcompress.graph.spool import Spool
+from fxcompress.huggingface.module import HuggingFaceModule
+from fxcompress.huggingface.origins import Copied, is_pretrained, is_sentence_model
 from fxcompress.module import CompiledModule
 from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
@@ -56,6 +58,7 @@ class Compiler:
         console: Console | None,
         watch: Watcher | None,
         device: torch.device | None,
+        in_pieces: bool = False,
     ) -> None:
         with plain_inference():
             self.source = Source(model)
@@ -66,7 +69,7 @@ class Compiler:
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
         self._ledger = ledger = Ledger(self._constants)
-        self._pruner = Pruner(plan, self.source, ledger)
+        self._pruner = Pruner(plan, self.source, ledger, in_pieces)
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], ledger, self.device)
         self._preparer = Preparer(self._quantizer, ledger)
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
@@ -180,6 +183,11 @@ class Compiler:
         )
 
 
+def require_rules(rules: Sequence[Rule]) -> None:
+    if not all(isinstance(each, Rule) for each in rules):
+        raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
+
+
 def compile(
     model: nn.Module,
     plan: PlanLike,
@@ -207,8 +215,7 @@ def compile(
         raise TypeError("This model is compiled already. Compile the original again, with the whole plan.")
     if isinstance(calibration, Tensor | Mapping):
         raise TypeError("`calibration` is an iterable of batches. For a single batch, pass [batch].")
-    if not all(isinstance(each, Rule) for each in rules):
-        raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
+    require_rules(rules)
     parsed = Plan.parse(plan)
     for setting in (step.data_needed_by for step in parsed.steps if step.data_needed_by and calibration is None):
         raise PlanError(f"{setting} needs data. Pass `calibration`, with batches like those in use, and as long.")
@@ -217,8 +224,10 @@ def compile(
         require_dense("device", place)
     console = Console(file=sys.stderr) if progress else None
     compiler = Compiler(model, parsed, rules, console, watch, None if place is None else place.device)
-    parameters = compiler.source.parameters
-    module = CompiledModule(parameters, parsed, compiler.device, compiler)
+    source = compiler.source
+    settings = source.parameters, parsed, compiler.device, compiler
+    has_methods = is_pretrained(source.model) or is_sentence_model(source.model)
+    module = HuggingFaceModule(Copied(source), *settings) if has_methods else CompiledModule(*settings)
     batches = None
     if calibration is not None:
         remaining = iter(calibration)
@@ -226,8 +235,8 @@ def compile(
         if first is None:
             raise ValueError("`calibration` holds no batches. If it is a generator, it may have been used up.")
         example_inputs = first if example_inputs is None else example_inputs
-        batches = map(parameters.bind_batch, itertools.chain([first], remaining))
+        batches = map(module.bind_batch, itertools.chain([first], remaining))
     if example_inputs is not None:
-        module.build(parameters.bind_batch(example_inputs), batches)
+        module.build(module.bind_batch(example_inputs), batches)
     compiler.source.constants.on_the_gpu.clear()
     return module

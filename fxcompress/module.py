@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fxcompress.errors import CaptureError
+from fxcompress.errors import CaptureError, GenerationError
 from fxcompress.formats.packing import CPU
-from fxcompress.graph.calls import Call, Parameters
+from fxcompress.graph.calls import Batch, Call, Parameters
 from fxcompress.graph.devices import require_dense
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import exact_signature
@@ -35,6 +35,12 @@ class Builder(Protocol):
     def follow(self, device: torch.device, tensors: Mapping[str, Tensor]) -> None: ...
 
     def report(self) -> Report: ...
+
+
+def report_on(device: torch.device, report: Report) -> Report:
+    if device == CPU:
+        return report.on(CPU, host_target().name)
+    return report.on(device, "sm_{}{}".format(*torch.cuda.get_device_capability(device)))
 
 
 class CompiledModule(nn.Module):
@@ -109,6 +115,19 @@ class CompiledModule(nn.Module):
             with torch.autocast(self.device.type, enabled=False):  # the graph's dtypes were fixed at capture
                 return program(call, runner)
 
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise GenerationError(
+            "This module cannot generate. That needs a transformers model with a `generate` method, such as one from "
+            "AutoModelForCausalLM or AutoModelForSeq2SeqLM. After `load`, it must be one of transformers' own classes."
+        )
+
+    def bind_batch(self, batch: Batch) -> Call:
+        return self.call_parameters.bind_batch(batch)
+
+    @property
+    def can_capture(self) -> bool:
+        return self._builder is not None
+
     def use_cuda_graphs(self, enabled: bool = True) -> Self:
         """Record each call whose shapes come a second time, and replay it with one launch from then on."""
         if enabled:
@@ -146,9 +165,7 @@ class CompiledModule(nn.Module):
     def report(self) -> Report:
         if self._report is None:
             raise CaptureError(_NOTHING_CAPTURED)
-        if self.device == CPU:
-            return self._report.on(CPU, host_target().name)
-        return self._report.on(self.device, "sm_{}{}".format(*torch.cuda.get_device_capability(self.device)))
+        return report_on(self.device, self._report)
 
     def train(self, mode: bool = True) -> Self:
         """The graphs are for inference, whatever mode an enclosing module is put in."""
