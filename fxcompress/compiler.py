@@ -29,6 +29,7 @@ from fxcompress.huggingface.origins import Copied, is_pretrained, is_sentence_mo
 from fxcompress.module import CompiledModule
 from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
+from fxcompress.passes.fusion.fuse import fuse
 from fxcompress.passes.ledger import Ledger
 from fxcompress.passes.normalize import NORMALIZE
 from fxcompress.passes.pruning.pruner import Pruner
@@ -36,12 +37,13 @@ from fxcompress.passes.quantization.calibrating import calibrate, spend_budget
 from fxcompress.passes.quantization.candidates import watch as watch_inputs
 from fxcompress.passes.quantization.preparing import Preparer
 from fxcompress.passes.quantization.quantizer import Quantizer
+from fxcompress.passes.simplify import simplify
 from fxcompress.plan import Plan, PlanLike
 from fxcompress.report import Report
 from fxcompress.selection import require_matches
 from fxcompress.steps import Quantize
 
-PASSES = ("capture", "normalize", "custom", "prune", "attention", "quantize")
+PASSES = ("capture", "normalize", "custom", "prune", "attention", "quantize", "simplify", "fuse")
 
 Watcher = Callable[[str, GraphModule], None]
 Item = TypeVar("Item")
@@ -158,10 +160,15 @@ class Compiler:
         self._run_pass("attention", graph, ())
         self._quantizer.apply(graph.module)
         self._run_pass("quantize", graph, ())
+        self._read.update(attributes(graph.module))  # folding takes a constant out of this graph alone
+        simplify(graph.module, self._constants)
+        self._run_pass("simplify", graph, ())
         for node in graph.module.graph.find_nodes(op="get_attr"):
             self._constants.retain(node.target)
             self._read.add(node.target)
         program = Program(graph.module, graph.signature(), graph.outputs)
+        if self._watch:  # otherwise this waits for the first call, and for its device
+            self._watch("fuse", fuse(program))
         self._calls.append(str(program.signature))
         return program
 

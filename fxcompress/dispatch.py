@@ -1,11 +1,12 @@
 """Find the program for a call, in the form that runs fastest on its device."""
 
 import operator
+import warnings
 from collections.abc import Sequence
 
 import torch
 
-from fxcompress.errors import CaptureError
+from fxcompress.errors import CaptureError, FusionWarning
 from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Call
 from fxcompress.graph.devices import plain_inference, require_dense
@@ -16,6 +17,14 @@ from fxcompress.passes.fusion.fuse import fuse, runnable
 
 _REMEMBERED_KINDS = 256
 _kind_of = operator.attrgetter("dtype", "ndim", "device", "layout", "is_nested")
+
+
+def _fused_or_plain(program: Program) -> Program:
+    try:
+        return runnable(fuse(program), program)
+    except Exception as error:  # such as a loaded op that has no shape function
+        warnings.warn(f"A graph could not be fused, so its ops run one by one: {error}", FusionWarning, stacklevel=2)
+        return program
 
 
 class Dispatch:
@@ -51,10 +60,10 @@ class Dispatch:
         code = program.module.code
         if self._fused.get(program, (None,))[0] != code:
             with TRACING, plain_inference():
-                self._fused[program] = code, runnable(fuse(program), program)
+                self._fused[program] = code, _fused_or_plain(program)
         return self._fused[program][1]
 
-    def with_programs(self, programs: Sequence[Program]) -> "Dispatch":
-        new = Dispatch(programs, self._device)
+    def with_programs(self, programs: Sequence[Program], device: torch.device) -> "Dispatch":
+        new = Dispatch(programs, device)
         new._fused = {program: self._fused[program] for program in programs if program in self._fused}
         return new

@@ -36,6 +36,10 @@ class ExportError(FxcompressError, RuntimeError):
     """ONNX export failed, or the exported model disagrees with the module."""
 
 
+class FusionWarning(UserWarning):
+    """A graph gives the right results, but more slowly than it could."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, or nothing if none is near."""
     near = difflib.get_close_matches(name, sorted(set(known)), n=3, cutoff=0.5)

@@ -1,6 +1,5 @@
 """The module that `compile` and `load` return."""
 
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
@@ -8,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from fxcompress.dispatch import Dispatch
 from fxcompress.errors import CaptureError, GenerationError
 from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Batch, Call, Parameters
-from fxcompress.graph.devices import require_dense
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import exact_signature
+from fxcompress.graph.tracing import TRACING
 from fxcompress.kernels.cpu.targets import host_target
 from fxcompress.kernels.ops import cuda_module
 from fxcompress.placement import placed, tensors_of
@@ -22,11 +22,7 @@ from fxcompress.replay import Replays
 from fxcompress.report import Report
 
 MOST_GRAPHS = 64
-_REMEMBERED_SHAPES = 4096
 _NOTHING_CAPTURED = "Nothing is captured yet. Call the module once, or compile it with `example_inputs`."
-
-TRACING = threading.RLock()
-"""torch.export keeps global state, so one thread traces at a time."""
 
 
 class Builder(Protocol):
@@ -56,7 +52,7 @@ class CompiledModule(nn.Module):
         self._builder = builder
         self._programs: list[Program] = []
         self._report: Report | None = None
-        self._by_shapes: dict[object, Program] = {}
+        self._dispatch, self._fuses = Dispatch([], device), True
         self._replays: Replays | None = None
 
     def add_programs(self, programs: Sequence[Program], report: Report) -> None:
@@ -65,7 +61,7 @@ class CompiledModule(nn.Module):
 
     def _hold(self, programs: list[Program]) -> None:
         self.graphs = nn.ModuleList(program.module for program in programs)
-        self._programs = programs
+        self._programs, self._dispatch = programs, self._dispatch.with_programs(programs, self.device)
         if self._builder:
             self._builder.follow(self.device, tensors_of(programs))
 
@@ -89,18 +85,9 @@ class CompiledModule(nn.Module):
         return f"No graph takes {exact_signature(call.structure, call.leaves)}.\n{cause} It takes:{known}"
 
     def program_for(self, call: Call) -> Program:
-        key = call.structure, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in call.leaves]
-        program = self._by_shapes.get(key)
-        if program is None:
-            for name, tensor in zip(call.structure.leaf_names(), call.leaves, strict=True):
-                require_dense(name, tensor)
-                if tensor.device not in (CPU, self.device):
-                    raise CaptureError(f"'{name}' is on {tensor.device}, and the module on {self.device}. Move one.")
-            if not any(program.accepts(call) for program in self._programs):
-                self.build(call)
-            if len(self._by_shapes) >= _REMEMBERED_SHAPES:
-                self._by_shapes.clear()
-            program = self._by_shapes[key] = next(program for program in self._programs if program.accepts(call))
+        if (program := self._dispatch.find(call)) is None:
+            self.build(call)
+            program = next(program for program in self._programs if program.accepts(call))
         return program
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -109,6 +96,7 @@ class CompiledModule(nn.Module):
             program, runner = torch.compiler.disable(self.program_for)(call), None
         else:
             program, runner = self.program_for(call), self._replays.run if self._replays else None
+            program = self._dispatch.fused(program) if self._fuses else program
         with torch.no_grad():
             if not torch.is_autocast_enabled(self.device.type):
                 return program(call, runner)
@@ -128,6 +116,11 @@ class CompiledModule(nn.Module):
     def can_capture(self) -> bool:
         return self._builder is not None
 
+    def use_fusion(self, enabled: bool = True) -> Self:
+        """Without it, a call runs the registered ops of its graph one by one, where a profiler can see them."""
+        self._fuses = enabled
+        return self
+
     def use_cuda_graphs(self, enabled: bool = True) -> Self:
         """Record each call whose shapes come a second time, and replay it with one launch from then on."""
         if enabled:
@@ -140,11 +133,12 @@ class CompiledModule(nn.Module):
         self._require_cuda("Tuning")
         self.program_for(self.call_parameters.bind(args, kwargs))
         used_graphs, self._replays = self._replays is not None, None
+        used_fusion, self._fuses = self._fuses, False
         try:
             with cuda_module("linear").Tuning():
                 return self(*args, **kwargs)
         finally:
-            self.use_cuda_graphs(used_graphs)
+            self.use_cuda_graphs(used_graphs).use_fusion(used_fusion)
 
     def _require_cuda(self, feature: str) -> None:
         if self.device.type != "cuda":
@@ -183,9 +177,14 @@ class CompiledModule(nn.Module):
             return super()._apply(fn, recurse)
         # nn.Module would copy a tensor once for each graph, and packed weights change their layout.
         programs = placed(self._programs, moved.device)
-        self.device, self._by_shapes, self._replays = moved.device, {}, None
+        self.device, self._replays = moved.device, None
         self._hold(programs)
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """With `assign`, the graphs get other tensors than their fused forms hold."""
+        super()._load_from_state_dict(*args, **kwargs)
+        self._dispatch = Dispatch(self._programs, self.device)
 
     def __repr__(self) -> str:
         return f"CompiledModule({self.report.summary if self._report else 'captures at the first call'})"

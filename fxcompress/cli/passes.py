@@ -22,12 +22,13 @@ class PassPrinter:
             )
         self._passes, self._modules, self._diff = passes or PASSES, modules, diff
         self._previous: dict[GraphModule, list[str]] = {}
+        self._latest: list[str] = []
 
     def __call__(self, name: str, module: GraphModule) -> None:
-        before = self._previous.get(module)
+        before = self._latest if name == "fuse" else self._previous.get(module)  # that pass works on a copy
         if before is None:
             require_matches(self._modules, {module_of(node) for node in module.graph.nodes}, "--module")
-        lines = self._previous[module] = listing(module.graph, self._modules)
+        lines = self._latest = self._previous[module] = listing(module.graph, self._modules)
         if name not in self._passes:
             return
         print(f"== {name}: {len(module.graph.nodes)} nodes" + ", no change" * (lines == before))

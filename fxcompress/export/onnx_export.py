@@ -24,9 +24,9 @@ from fxcompress.graph.devices import edited_copy, map_arguments, plain_inference
 from fxcompress.graph.nodes import attributes, is_written, set_argument
 from fxcompress.graph.program import Program
 from fxcompress.graph.signature import Signature
-from fxcompress.graph.tracing import copies
+from fxcompress.graph.tracing import TRACING, copies
 from fxcompress.kernels.attention_call import AttentionCall
-from fxcompress.module import TRACING, CompiledModule
+from fxcompress.module import CompiledModule
 from fxcompress.passes.packed import ROUNDING_INPUTS
 from fxcompress.placement import placed
 from fxcompress.report import human_bytes

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ from fxcompress.graph.structure import Flattened, Structure, contents, rebuild
 
 SUBMODULE, DECODING = "<submodule>", "<decoding>"
 """Arguments that the model does not get: the part of it to call, and that a graph is for one new token only."""
+
+TRACING = threading.RLock()
+"""torch.export and its shape functions keep global state, so one thread uses them at a time."""
 
 _PREFIX = "model."
 

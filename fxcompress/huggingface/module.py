@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Batch, Call, Parameters
 from fxcompress.graph.devices import plain_inference
+from fxcompress.graph.tracing import TRACING
 from fxcompress.huggingface.origins import Described, Origin, is_pretrained
 from fxcompress.huggingface.stand_in import SentenceStandIn, redirect
-from fxcompress.module import TRACING, Builder, CompiledModule
+from fxcompress.module import Builder, CompiledModule
 from fxcompress.plan import Plan
 
 _METHODS = frozenset(

@@ -97,7 +97,7 @@ class Symbol:
         return self.draft.apply(op, self, *others)
 
     def power(self, exponent: int) -> "Symbol":
-        return math.prod([self] * (exponent - 1), start=self)  # type: ignore[arg-type, return-value]
+        return math.prod([self] * (exponent - 1), start=self)
 
     def rsqrt(self) -> "Symbol":
         return operator.truediv(1, self.apply("sqrt"))

@@ -22,7 +22,7 @@ class Part:
 
     @property
     def __name__(self) -> str:
-        return type(self).__name__.lower()
+        return str(type(self).__name__).lower()
 
     def __call__(self, *operands: Any, **live: Any) -> Tensor:
         raise NotImplementedError
@@ -44,7 +44,7 @@ class Rows(Part):
     formula: Formula
     dtype: torch.dtype
 
-    def __call__(self, *operands: Tensor, live: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def __call__(self, *operands: Tensor, live: Tensor | None = None) -> Tensor:
         return narrow(self.formula(operands), self.dtype).clone(memory_format=torch.contiguous_format)
 
     def room_for_result(self, *operands: Any) -> Tensor:
@@ -60,7 +60,7 @@ class Append(Part):
 
     formula: Formula
 
-    def __call__(self, past: Tensor, *operands: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, past: Tensor, *operands: Tensor) -> Tensor:
         return torch.cat([past, narrow(self.formula(operands), past.dtype)], 2)
 
     def room_for_result(self, *operands: Any) -> Tensor:
@@ -79,7 +79,7 @@ class Round(Part):
     dtype: torch.dtype
     formula: Formula = COPY
 
-    def __call__(self, weight: Tensor, *operands: Tensor, live: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def __call__(self, weight: Tensor, *operands: Tensor, live: Tensor | None = None) -> Tensor:
         x, balance = self.formula(operands), unpack(weight, self.format).balance
         return self.activations.round(x if balance is None else (x - balance.centre) * balance.gain)
 
@@ -99,7 +99,7 @@ class Product(Part):
     dtype: torch.dtype
     formula: Formula = COPY
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, rounded: Tensor, weight: Tensor, bias: Tensor | None, *operands: Tensor, live: Tensor | None = None
     ) -> Tensor:
         quantized = unpack(weight, self.format)
@@ -124,7 +124,7 @@ class Attend(Part):
     is_causal: bool
     skips_queries: bool = False
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, live: Tensor | None = None
     ) -> Tensor:
         settings: dict[str, Any] = {"is_causal": self.is_causal, "scale": self.scale}

@@ -26,10 +26,10 @@ _ELEMENTWISE = aten.to, aten.contiguous, aten.clone
 
 class Pick(NamedTuple):
     axis: int
-    index: int
+    position: int
 
     def of(self, node: Node) -> OpCall:
-        return call(aten.slice.Tensor, node, self.axis, self.index, self.index + 1 or None)
+        return call(aten.slice.Tensor, node, self.axis, self.position, self.position + 1 or None)
 
 
 def pick_of(node: Node) -> Pick | None:
@@ -48,7 +48,9 @@ def pick_of(node: Node) -> Pick | None:
 
 def _input_axes(node: Node, axis: int) -> dict[Node, int] | None:
     """The inputs, and their axes, from which a position of the result comes alone. None if it does not."""
-    op, rank, x, settings = op_of(node), fake(node).ndim, (*operands(node), None)[0], arguments(node)
+    if not node.all_input_nodes:
+        return None
+    op, rank, x, settings = op_of(node), fake(node).ndim, operands(node)[0], arguments(node)
     if torch.Tag.pointwise in getattr(node.target, "tags", ()) or op in _ELEMENTWISE:
         return _broadcast_axes(node.all_input_nodes, axis - rank)
     if node.target in _LINEARS or op in _NORMS:
@@ -81,10 +83,10 @@ def _narrowed(node: Node, pick: Pick) -> OpCall | None:
     if not axes or not all(map(is_stable, (node, *node.all_input_nodes))):
         return None
     # An input whose size is another symbol may be broadcast, and then has only a first and a last position.
-    if pick.index not in (0, -1) and not all(same_size(fake(each).shape[axis], size) for each, axis in axes.items()):
+    if pick.position not in (0, -1) and not all(same_size(fake(each).shape[axis], size) for each, axis in axes.items()):
         return None
-    picked: dict[Node, Any] = {each: Pick(axis, pick.index).of(each) for each, axis in axes.items()}
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: picked.get(each, each))
+    picked: dict[Node, Any] = {each: Pick(axis, pick.position).of(each) for each, axis in axes.items()}
+    args, kwargs = torch.fx.map_arg((operands(node), node.kwargs), lambda each: picked.get(each, each))
     if op_of(node) in (aten.view, aten.reshape):
         return call(aten.reshape, args[0], [1 if axis == pick.axis else size for axis, size in enumerate(args[1])])
     if op_of(node) == aten.scaled_dot_product_attention:  # the query may be the key too

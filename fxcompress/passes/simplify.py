@@ -170,7 +170,7 @@ def _fold_constants(module: GraphModule, constants: Constants) -> None:
     @rule(any_of(call(op, ...) for op in {aten.add.Tensor, *ops}).where(is_foldable))
     def folded(node: Node) -> Tensor:
         args, kwargs = map_arg((node.args, node.kwargs), lambda each: as_constant(each, constants).value)  # type: ignore[union-attr]
-        return node.target(*args, **kwargs)  # type: ignore[operator, no-any-return]
+        return node.target(*args, **kwargs)  # type: ignore[operator]
 
     rewrite(module, [*IDLE, folded], constants)
 

@@ -13,7 +13,8 @@ from fxcompress.errors import CaptureError, PlanError
 from fxcompress.formats.packing import CPU
 from fxcompress.graph.nodes import is_written
 from fxcompress.graph.rewrite import Rule
-from fxcompress.module import TRACING, CompiledModule, report_on
+from fxcompress.graph.tracing import TRACING
+from fxcompress.module import CompiledModule, report_on
 from fxcompress.pieces.inputs import Inputs
 from fxcompress.pieces.owners import owners_of
 from fxcompress.pieces.weights import Weights

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from fxcompress.formats.bit_fields import QUAD
-from fxcompress.kernels.cpu.dot import LARGEST_PAIR, halves
 from fxcompress.formats.quantized import GROUP_MULTIPLE, SMALLEST_PEAK, ceil_div
+from fxcompress.kernels.cpu.dot import LARGEST_PAIR, halves
 from fxcompress.kernels.cpu.floats import MAGNITUDE, nearest_integers, rounded_to_fp8
 from fxcompress.kernels.cpu.vector import F32, I8, I16, I32, I64, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight

@@ -41,9 +41,9 @@ class Dense(Forward):
     @contextmanager
     def key_tiles(self) -> Iterator[tuple[Value, Value]]:
         given, width = self.given, self.variant.width
-        with self.code.loop(0, given["keys"].min(self.first + self.count + given["highest"]), width) as first:
-            with self.code.when(self._is_seen(first)):
-                yield first, first + width
+        end = given["keys"].min(self.first + self.count + given["highest"])
+        with self.code.loop(0, end, width) as first, self.code.when(self._is_seen(first)):
+            yield first, first + width
 
     def _is_seen(self, first_key: Value) -> Value:
         """A look at a whole tile of a boolean mask, such as a causal one, costs far less than applying it."""

@@ -1,4 +1,4 @@
-"""Generate the second half of the linear kernel alone: it reads tiles that are staged already, and ends in a formula."""
+"""Generate the second half of the linear kernel: it reads tiles that are staged already, and ends in a formula."""
 
 import torch
 

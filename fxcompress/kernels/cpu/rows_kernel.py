@@ -77,7 +77,7 @@ def generate_rows(reading: Reading, dtype: torch.dtype) -> Code:
 
 
 def generate_round(reading: Reading, variant: LinearVariant) -> Code:
-    """Only live rows are staged. From offset `signs` on, each tile gets a byte that is negative if one of its codes is."""
+    """Stages the live rows. From offset `signs` on, each tile gets a byte that is negative if a code is."""
     code, height = Code(), variant.tile.tokens
     given = _arguments(code, reading, ["staged", "token_bytes", "signs", "peak", "weight", *WEIGHT_ARGUMENTS])
     weight, live = PackedWeight(code, variant.weight, given), Live(code, given["live"], given["batch"])

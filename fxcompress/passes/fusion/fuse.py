@@ -3,20 +3,20 @@
 import torch
 from torch.fx import GraphModule
 
+from fxcompress.formats.packing import CPU
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.devices import on_device
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import attributes, op_of
-from fxcompress.formats.packing import CPU
-from fxcompress.kernels.cpu.native.stretch import Stretch
-from fxcompress.kernels.ops import cuda_module
-from fxcompress.passes.fusion.stretches import in_stretches
 from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import rewrite
 from fxcompress.graph.shapes import predict_shapes
+from fxcompress.kernels.cpu.native.stretch import Stretch
+from fxcompress.kernels.ops import cuda_module
 from fxcompress.passes.fusion import rules
 from fxcompress.passes.fusion.arithmetic import gather_formulas
 from fxcompress.passes.fusion.padding import skip_padding
+from fxcompress.passes.fusion.stretches import in_stretches
 from fxcompress.passes.packed import packed_uses
 from fxcompress.passes.simplify import drop_undone_axis, drop_unused, merge_repeats
 

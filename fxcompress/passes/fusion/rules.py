@@ -106,4 +106,4 @@ def rounding_identity(node: Node) -> Hashable:
     """The same for sibling layers that can read one rounded input. A balance belongs to one weight."""
     if (part := part_of(node, fused.Round)) is None or part.format.balanced:
         return None
-    return dataclasses.replace(part, format=dataclasses.replace(part.format, rows=1)), node.args[1:]
+    return dataclasses.replace(part, format=dataclasses.replace(part.format, rows=1)), *operands(node)[1:]

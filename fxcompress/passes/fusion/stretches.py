@@ -57,9 +57,9 @@ class _Cutter:
             self._copy(node)
         elif waiting:
             self._later[node] = None
-            if waiting == inputs[:1] and waiting[0] in self._inside and not part_of(waiting[0], fused.Append):
-                if _keeps_rows(node):
-                    self._inside[node] = None
+            is_of_a_part = waiting == inputs[:1] and waiting[0] in self._inside
+            if is_of_a_part and not part_of(waiting[0], fused.Append) and _keeps_rows(node):
+                self._inside[node] = None
         else:
             self._copy(node)
 
@@ -107,9 +107,9 @@ class _Cutter:
             if node in self._inside:
                 return inner[node]
             if (node, role) not in inner:
-                if node.op == "get_attr" and role is None and self._tensors[node.target].is_contiguous():
+                if node.op == "get_attr" and role is None and self._tensors[str(node.target)].is_contiguous():
                     inner[node, role] = new = graph.create_node("get_attr", node.name)
-                    constants[new] = self._tensors[node.target]
+                    constants[new] = self._tensors[str(node.target)]
                     return new
                 inner[node, role] = new = graph.placeholder(node.name)
                 inputs.append(self._copies[node])

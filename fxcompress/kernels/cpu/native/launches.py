@@ -134,7 +134,14 @@ def _round(
         schedule.temporary([signs + tiles], torch.uint8),
         _tasks(schedule, math.prod(shape) // _TASK_ELEMENTS),
     )
-    places = staged, token_bytes, signs, float_bits(part.activations.peak or 0), weight, *weight_arguments(part.format)
+    places: tuple[Argument, ...] = (
+        staged,
+        token_bytes,
+        signs,
+        float_bits(part.activations.peak or 0),
+        weight,
+        *weight_arguments(part.format),
+    )
     arguments = [min(tasks, tiles), None if variant.lone_tile else live, *places, *arguments]
     kernel = _kernel(target, generate_round, reading, variant.for_staging())
     schedule.launch(kernel, min(tasks, tiles), staged, arguments, 4 * (layout_of(part.format).depth + RUN))

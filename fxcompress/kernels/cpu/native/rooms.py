@@ -40,14 +40,14 @@ def _claimed(block: _Block, pasts: Sequence[Tensor], added: int) -> bool:
 
 
 def grown(pasts: Sequence[Tensor], added: int) -> tuple[Sequence[Tensor], list[int]]:
-    """Tensors of one shape and type, each followed by `added` tokens that are yet to be written; and their addresses."""
+    """Tensors of one shape and type, each followed by `added` unwritten tokens; and their addresses."""
     first = pasts[0]
     (batch, heads, length, size), block = first.shape, _blocks.get(first.untyped_storage())
     total = length + added
     if block is None or not _claimed(block, pasts, added):
         first = first.new_empty((len(pasts), batch, heads, total + max(_LEAST_ROOM, total // _ROOM_SHARE), size))
         first[:, :, :, length:].zero_()  # torch.save writes the whole block
-        torch._foreach_copy_(first[:, :, :, :length].unbind(), pasts)
+        torch._foreach_copy_(first[:, :, :, :length].unbind(), [*pasts])
         block = _blocks[first.untyped_storage()] = _Block(
             first.shape, first.stride(), [*map(Tensor.data_ptr, first.unbind())], total
         )

@@ -73,7 +73,10 @@ def generate_runner(target: Target) -> Code:
 
 @functools.cache
 def _runner() -> tuple[Kernel, int]:
-    give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        give_way = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
     return Kernel(generate_runner(host_target()), host_target()), ctypes.cast(give_way, ctypes.c_void_p).value or 0
 
 

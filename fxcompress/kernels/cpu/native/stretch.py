@@ -98,7 +98,7 @@ class Stretch:
     def __init__(
         self, graph: Graph, constants: Mapping[Node, Tensor], sizes: Sequence[Node], loose: Mapping[Node, int]
     ) -> None:
-        """`sizes` are the inputs that are no tensors. `loose` gives the axis of each input whose length varies freely."""
+        """`sizes` are the inputs that are no tensors. `loose` gives the axis of each one whose length is free."""
         self.graph, self.constants, self._constants = graph, dict(constants), [*constants.values()]
         self.inputs: list[Node] = graph.find_nodes(op="placeholder")
         self.appends = [node for node in graph.nodes if isinstance(node.target, fused.Append)]
@@ -115,7 +115,10 @@ class Stretch:
         for at in self.fixed:
             inputs[at] = _in_rows(inputs[at])
         fixed, pasts = [inputs[at] for at in self.fixed], [inputs[at] for at in self._pasts]
-        key, loose_slots = [torch.get_num_threads(), host_target().name, *[inputs[at] for at in self._sizes]], []
+        key, loose_slots = (
+            [torch.get_num_threads(), host_target().name, *[inputs[at] for at in self._sizes]],
+            list[int](),
+        )
         for tensor in fixed:
             key += tensor.shape, tensor.stride()
         for at, axis in self.loose:
