@@ -135,6 +135,7 @@ def write_to_input(self, x):
         write_to_input,
         lambda self, x: ((y := self.a(x))[:, 1:], y.transpose(0, 1), F.gelu(y, approximate="tanh")),
         lambda self, x: self.a(self.a(x).cumsum(1)) + self.a(x.flip(0)),
+        lambda self, x: self.a(self.a(y := self.a(x)[:, 1:]).cumsum(1)) + self.b(y),
         lambda self, x: self.a(self.a(x).transpose(0, 1).reshape(-1, 64)),
         lambda self, x: self.a(x)[..., :1].reshape(1, -1) * 2 + 1,
         lambda self, x: self.a(x) * x[:, :1] + x.mean(-1, keepdim=True) - x[0, 0, 0],
@@ -146,7 +147,7 @@ def write_to_input(self, x):
     ],
 )
 def test_graphs_of_other_shapes(function, tmp_path):
-    small = fxcompress.compile(Function(function, a=nn.Linear(64, 64)), WEIGHT_ONLY)
+    small = fxcompress.compile(Function(function, a=nn.Linear(64, 64), b=nn.Linear(64, 64)), WEIGHT_ONLY)
     assert_keeps_the_result(small, torch.randn(3, 5, 64))
     assert_keeps_the_result(small, torch.randn(7, 64, 2).transpose(1, 2))
     fxcompress.save(small, tmp_path)

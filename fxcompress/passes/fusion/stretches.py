@@ -16,6 +16,7 @@ from fxcompress.passes.fusion.rules import part_of
 
 aten = torch.ops.aten
 
+_WITH_RESULTS = fused.Rows, fused.Product, fused.Attend
 _SPLITS = aten.split, aten.split_with_sizes, aten.chunk
 
 
@@ -46,10 +47,16 @@ class _Cutter:
 
     def _take(self, node: Node) -> None:
         inputs = node.all_input_nodes
+        if part_of(node, fused.Product):  # rounded tiles never leave a stretch, so each one rounds what it needs
+            inputs = [*inputs[0].all_input_nodes, *inputs[1:]]
         waiting = [each for each in inputs if each in self._inside or each in self._later]
+        if part_of(node, fused.Round):
+            return
         if part_of(node):
             if not self._can_join(node, waiting):
                 self._flush()
+            if part_of(node, fused.Product):
+                self._inside[operands(node)[0]] = None
             self._inside[node] = None
         elif node.op == "output" or (node.op == "call_function" and not self._is_movable(node)):
             if waiting or self._later:
@@ -94,9 +101,10 @@ class _Cutter:
         self._inside, self._later = {}, {}
 
     def _is_read_outside(self, node: Node) -> bool:
-        return any(
-            user not in self._inside or (not part_of(user) and self._is_read_outside(user)) for user in node.users
-        )
+        def is_needed_again(user: Node) -> bool:
+            return (not part_of(user) or bool(part_of(user, fused.Round))) and self._is_read_outside(user)
+
+        return any(user not in self._inside or is_needed_again(user) for user in node.users)
 
     def _emit_stretch(self) -> None:
         graph, inner = Graph(), dict[Any, Node]()
@@ -132,7 +140,7 @@ class _Cutter:
             inner[node] = graph.call_function(node.target, (*first, *rest), kwargs)  # type: ignore[arg-type]
         caches = [node for node in self._inside if part_of(node, fused.Append)]
         results = [
-            node for node in self._inside if part_of(node) and node not in caches and self._is_read_outside(node)
+            node for node in self._inside if isinstance(node.target, _WITH_RESULTS) and self._is_read_outside(node)
         ]
         graph.output([inner[node] for node in results])
         stretch = self.graph.call_function(Stretch(graph, constants, sizes, loose), tuple(inputs))
