@@ -164,7 +164,7 @@ def test_a_rotation_keeps_the_result_in_every_graph(kind, dtype, tmp_path):
     pairs.append([each.past_key_values.layers[0].values for each in (found, expected)])
     assert all(relative_error(*pair) < noise for pair in pairs)
     if dtype == torch.float32:
-        fxcompress.save(small, tmp_path)
+        fxcompress.save(small, tmp_path, generation=False)
         assert fxcompress.export_onnx(fxcompress.load(tmp_path), tmp_path / "model.onnx").error < 1e-3
 
 
@@ -264,7 +264,7 @@ def test_everything_composes(tmp_path):
     expected = fxcompress.compile(model, Plan(*steps), calibration=texts())(**batch).logits
     assert relative_error(small(**batch).logits, expected) < 0.5
     assert relative_error(small(batch["input_ids"]).logits, small(**batch).logits) < 0.05
-    fxcompress.save(small, tmp_path)
+    fxcompress.save(small, tmp_path, generation=False)
     assert fxcompress.load(tmp_path).report == small.report
 
 

@@ -124,13 +124,17 @@ def test_save_captures_what_generation_needs(kind, tmp_path):
     assert_generates_alike(fxcompress.load(tmp_path), model, inputs, inputs_for(kind, 1), unmasked)
 
 
-def test_a_failed_trial_does_not_stop_a_save(tmp_path):
+def test_a_failed_trial_or_an_odd_config_does_not_stop_a_save(tmp_path):
     model = tiny("gpt2", n_positions=4)
     small = fxcompress.compile(model, NO_PLAN, example_inputs=prompts(3))
     fxcompress.save(small, tmp_path, generation=False)
     assert len(fxcompress.load(tmp_path).report.calls) == 1
     with pytest.warns(UserWarning, match="may not generate"):
         fxcompress.save(small, tmp_path)
+    small.config.callback = print
+    with pytest.warns(UserWarning, match="config is not saved"):
+        fxcompress.save(small, tmp_path)
+    assert torch.equal(fxcompress.load(tmp_path)(**prompts(3)).logits, small(**prompts(3)).logits)
 
 
 @pytest.mark.parametrize("kind", ["whisper", slow("t5"), slow("llama")])

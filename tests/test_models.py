@@ -82,7 +82,7 @@ def test_decoding_with_a_cache_shares_the_weights_and_updates_the_cache(tmp_path
 
     assert relative_error(decode(small), decode(model)) < 0.02
     assert (len(small.graphs), small.report.bytes) == (2, size)
-    fxcompress.save(small, tmp_path)
+    fxcompress.save(small, tmp_path, generation=False)
     assert torch.equal(decode(fxcompress.load(tmp_path)), decode(small))
 
 

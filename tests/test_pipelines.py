@@ -58,7 +58,8 @@ def test_text_generation(tokenizer, tmp_path):
 @pytest.mark.slow
 def test_speech_recognition_with_timestamps():
     model, name = real_models.load_model(real_models.WHISPER), real_models.WHISPER
-    parts = {"tokenizer": name, "feature_extractor": name, "device": "cpu"}
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    parts = {"tokenizer": real_models.load_tokenizer(name), "feature_extractor": extractor, "device": "cpu"}
     sound = torch.sin(torch.arange(32_000.0) * 0.1).numpy()
     found, expected = (
         transformers.pipeline("automatic-speech-recognition", model=each, **parts)(

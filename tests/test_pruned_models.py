@@ -78,7 +78,7 @@ def test_decoding_with_a_cache_of_fewer_heads_and_layers(tmp_path, kind):
     small = fxcompress.compile(model, plan, calibration=[inputs(slice(9))])
     assert relative_error(decode(small), small(**inputs(slice(9))).logits[:, 6:]) < 1e-5
     assert len(small.graphs) == 2
-    fxcompress.save(small, tmp_path)
+    fxcompress.save(small, tmp_path, generation=False)
     assert torch.equal(decode(fxcompress.load(tmp_path)), decode(small))
     if kind != "llama":  # which keeps its key heads
         with pytest.raises(CaptureError, match="has all 4 heads of the original model, and the pruned one has 2"):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import warnings
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
@@ -81,12 +82,14 @@ class Described(BaseModel):
         bases = (base for base in type(model).__mro__ if is_pretrained(model) and _own_class(base.__name__) is base)
         if (base := next(bases, None)) is None:
             return None
-        generates = base.can_generate()
+        try:
+            config = json.loads(model.config.to_json_string(use_diff=False))
+            generation = json.loads(model.generation_config.to_json_string()) if base.can_generate() else None
+        except TypeError as error:
+            warnings.warn(f"The model's config is not saved, so the loaded module has none: {error}", stacklevel=4)
+            return None
         return cls(
-            architecture=base.__name__,
-            dtype=dtype_name(model.dtype),
-            config=json.loads(model.config.to_json_string(use_diff=False)),
-            generation_config=json.loads(model.generation_config.to_json_string()) if generates else None,
+            architecture=base.__name__, dtype=dtype_name(model.dtype), config=config, generation_config=generation
         )
 
     def weightless_model(self) -> nn.Module:
