@@ -136,7 +136,7 @@ def masked(model, report):
 
 def assert_saves_loads_and_exports(small, inputs, folder, graph_bytes=0):
     """`graph_bytes` is for a model so small that its graph is a large share of the file."""
-    fxcompress.save(small, folder)
+    fxcompress.save(small, folder, generation=False)
     loaded = fxcompress.load(folder)
     found, expected = Flattened(loaded(**inputs)), Flattened(small(**inputs))
     assert found.structure == expected.structure
