@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import triton
 from random_attention import random_call
+from random_formulas import GATE, GELU, LAYER_NORM, RESIDUAL, RMS_NORM, ROTARY, random_operands, written
 from simulated_gpu import properties
 from triton.backends.compiler import GPUTarget
 
@@ -22,8 +23,10 @@ from fxcompress.formats.fragments import layout_of
 from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
 from fxcompress.kernels.convolution_call import Convolution
-from fxcompress.kernels.cuda import attention, convolution, embedding, groupwise, pruned, routes, tilings
+from fxcompress.kernels.cuda import attention, convolution, embedding, groupwise, pruned, routes, rows, tilings
 from fxcompress.kernels.cuda.attention_work import default_tiling
+from fxcompress.kernels.cuda.formulas import Source
+from fxcompress.kernels.cuda.results import Epilogue
 from fxcompress.kernels.groupwise_call import Backend
 from fxcompress.kernels.pruned_call import Formats
 
@@ -43,6 +46,13 @@ PRUNED_CASES = [
     ("1030x2090 512:2090 tiles", "int4/32 asymmetric", torch.float32),
     ("8192x8192 832:8192", "int8", torch.float16),
     ("8192x8192 2:4", None, torch.float16),
+]
+FUSED_CASES = [
+    ("8192x8192 int8", "int8", torch.bfloat16, LAYER_NORM, GATE),
+    ("8192x8192 int8 asymmetric", "int8", torch.float16, RMS_NORM, GELU),
+    ("8192x8192 int4/128", "float", torch.bfloat16, RMS_NORM, GATE),
+    ("4096x4096 fp8", "fp8", torch.float16, RMS_NORM, RESIDUAL),
+    ("1030x14336 int4/32 asymmetric balanced", "int8/32", torch.float32, LAYER_NORM, GATE),
 ]
 _BF16 = {"dtype": torch.bfloat16, "sizes": (64, 64)}
 _CAUSAL = {"reach": (0, None, 0), "padding": "bool", "heads": (4, 2)}
@@ -142,6 +152,30 @@ def pruned_launches(gpu):
         for tokens in (1, 64):
             x, out = torch.empty(tokens, sparse.columns, dtype=dtype), torch.empty(tokens, sparse.rows, dtype=dtype)
             pruned.run_product(formats, x, weight, indices, out[0], out)
+
+
+def fused_launches(gpu, cases=FUSED_CASES[:1], token_counts=(1, 512)):
+    yield {"case": "rotary", "type": "torch.bfloat16"}
+    operands = random_operands(ROTARY, (2, 8, 5, 128), torch.bfloat16)
+    rows.run_rows(Source.of(ROTARY, operands), torch.bfloat16, past=operands[0])
+    others = written(lambda x: x.apply("max", -3).apply("min", float("inf")).apply("tanh"))
+    rows.run_rows(Source.of(others, [torch.empty(3, 1001)]), torch.float16)
+    for text, activations, dtype, before, after in cases:
+        format = WeightFormat.parse(text)
+        weight, bias = torch.empty(layout_of(format).shape, dtype=torch.int32), torch.empty(format.rows, dtype=dtype)
+        for tokens in token_counts:
+            problem = tilings.Problem(
+                gpu, format, ActivationFormat.parse(activations), dtype, tilings.token_class(tokens)
+            )
+            yield {"case": f"{text}, {activations}, {tokens}, {after}", "type": str(problem.staged_type or dtype)}
+            source = Source.of(before, random_operands(before, (tokens, format.columns), dtype))
+            epilogue = Epilogue(after, random_operands(after, (tokens, format.rows), dtype)[1:])
+            inputs = routes.prepare(problem, source, weight)
+            routes.multiply(problem, tilings.candidates(problem)[0], inputs, weight, bias, dtype, epilogue)
+
+
+def all_fused_launches(gpu):
+    return fused_launches(gpu, FUSED_CASES, (1, 32, 64, 128, 256, 512, 4096))
 
 
 def builds(family, capability):

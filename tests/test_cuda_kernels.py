@@ -19,7 +19,7 @@ pytest.importorskip("triton")
 
 from gpu_steps import SCHEMES
 
-from fxcompress.kernels.cuda import linear, routes, tilings, timing, tuning
+from fxcompress.kernels.cuda import formulas, linear, routes, tilings, timing, tuning
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -84,22 +84,10 @@ def test_every_tiling_that_tuning_tries_whole_and_split(scheme, activations, dty
     problem = linear.problem_of(x.shape, dtype, CUDA, format, activations)
     candidates = tilings.candidates(problem)
     assert len(candidates) <= 6
-    inputs = (
-        routes.stage(
-            x.cuda(),
-            moved(weight, format),
-            fragments.layout_of(problem.format),
-            problem.activations,
-            problem.staged_type,
-        )
-        if problem.staged_type
-        else None
-    )
-    with mock.patch.object(routes, "stage", return_value=inputs):  # it is the same for all, and slow to interpret
-        for tiling in (*candidates, candidates[0]._replace(parts=3)):
-            assert_close(
-                routes.run_linear(problem, tiling, x.cuda(), moved(weight, format), bias.cuda()).cpu(), expected
-            )
+    weight, bias = moved(weight, format), bias.cuda()
+    inputs = routes.prepare(problem, formulas.Source.copy_of(x.cuda()), weight)
+    for tiling in (*candidates, candidates[0]._replace(parts=3)):
+        assert_close(routes.multiply(problem, tiling, inputs, weight, bias, dtype).cpu(), expected)
 
 
 @pytest.mark.parametrize("activations", ["int8", "int8/16", "int8/8208"])

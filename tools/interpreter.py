@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
@@ -117,10 +118,10 @@ def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callab
         return store(builder, pointers, values, mask, *rest)
 
     def checked_run(kernel: Any, *args: Any, **options: Any) -> None:
-        arguments = [on_the_host(each) if isinstance(each, Tensor) else each for each in args]
+        arguments = tree_map_only(Tensor, on_the_host, args)
 
         def start() -> None:
-            spans[:] = [_span(each) for each in arguments if isinstance(each, Tensor)]
+            spans[:] = [_span(each) for each in tree_leaves(arguments) if isinstance(each, Tensor)]
             builder = interpreter.interpreter_builder
             settings = dataclasses.replace(builder.options, debug=options.get("debug", False), sanitize_overflow=False)
             with np.errstate(all="ignore"), mock.patch.object(builder, "options", settings):

@@ -1,6 +1,6 @@
 """The first stage of a linear op: balance and round its inputs, into a type that tensor cores take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,6 +11,7 @@ from fxcompress.formats import quantized
 from fxcompress.formats.fragments import FragmentLayout
 from fxcompress.formats.quantized import ActivationFormat, ceil_div
 from fxcompress.formats.windows import Window
+from fxcompress.kernels.cuda.formulas import Source, evaluate, inner_sizes, places_of, row_means, text_of
 from fxcompress.kernels.cuda.weights import load_floats
 
 _SMALLEST_PEAK = tl.constexpr(quantized.SMALLEST_PEAK)
@@ -28,8 +29,9 @@ class Staged(NamedTuple):
 
 
 class Patches(NamedTuple):
-    """A run of the patches of images [count, height, width, channels]."""
+    """A run of the patches of contiguous images [count, height, width, channels]."""
 
+    images: Tensor
     window: Window
     first: int
     count: int  # type: ignore[assignment]
@@ -44,6 +46,8 @@ class _Rounding(NamedTuple):
     groups: int
     tile_groups: int
     tile_columns: int
+    formula: str | None
+    """What gives the inputs, unless they are patches."""
 
 
 class _Taps(NamedTuple):
@@ -69,13 +73,15 @@ def _load(
     taps: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Balanced inputs from column `start` of each group from `first` on, with their columns and which are stored."""
-    x, top, left, height, width = source
     within = start + tl.arange(0, rounding.tile_columns)[None, :]
     columns = (first + tl.arange(0, rounding.tile_groups))[:, None] * rounding.group + within
     inside = (within < rounding.group) & (columns < layout.columns)
     if taps is None:
-        values = tl.load(x + columns, mask=inside, other=0.0).to(tl.float32)
+        operands, means, places = source
+        values = evaluate(tl.constexpr(rounding.formula), operands, means, places, columns, inside, layout.columns)
+        values = tl.where(inside, values, 0.0)
     else:
+        x, top, left, height, width = source
         tap = columns // taps.group_channels
         line, place = top + tap // taps.kernel_width * taps.dilation_y, left + tap % taps.kernel_width * taps.dilation_x
         is_pixel = inside & (line >= 0) & (line < height) & (place >= 0) & (place < width)
@@ -132,13 +138,17 @@ def _stage_kernel(
     rounding: tl.constexpr,
     taps: tl.constexpr,
 ) -> None:
+    """Without `taps`, `x` holds a formula's operands, and `height` and `width` are their `inner_sizes`."""
     token = tl.program_id(0).to(tl.int64)
     if taps is None:
-        source = x + token * layout.columns, token, token, height, width
+        places, is_row = places_of(token, height, width), tl.full((1, 1), True, tl.int1)
+        tile: tl.constexpr = rounding.tile_groups * rounding.tile_columns
+        source = x, row_means(tl.constexpr(rounding.formula), x, places, is_row, layout.columns, tile), places
     else:
         line, place, group = (first_patch + token) // out_width, (first_patch + token) % out_width, tl.program_id(1)
         image = x + line // out_height * height * width * taps.channels + group * taps.group_channels
-        source = image, line % out_height * taps.stride_y - taps.top, place * taps.stride_x - taps.left, height, width
+        top, left = line % out_height * taps.stride_y - taps.top, place * taps.stride_x - taps.left
+        source = image, top, left, height, width  # type: ignore[assignment]
         token += group * tl.num_programs(0)
     staged += token * layout.input_columns
     bits = tl.zeros((), tl.int32)
@@ -173,32 +183,30 @@ def _stage_kernel(
 
 
 def stage(
-    x: Tensor,
-    weight: Tensor,
-    layout: FragmentLayout,
-    format: ActivationFormat,
-    dtype: torch.dtype,
-    patches: Patches | None = None,
+    source: Source | Patches, weight: Tensor, layout: FragmentLayout, format: ActivationFormat, dtype: torch.dtype
 ) -> Staged:
-    """`x` is contiguous. Float inputs are scaled like codes, so that float16 holds them at any size."""
-    grid, places, taps = (len(x), 1), [0] * 5, None
-    if patches:
-        window, sizes = patches.window, x.shape[1:3]
-        grid, places = (patches.count, window.groups), [patches.first, *sizes, *window.places(sizes)]
+    """Float inputs are scaled like codes, so that float16 holds them at any size."""
+    x: Any
+    if isinstance(source, Source):
+        x, formula, taps = source.strided_operands, text_of(source.formula), None
+        grid, places = (source.rows, 1), [0, *inner_sizes(source.shape), 0, 0]
+    else:
+        x, formula, window, sizes = source.images, None, source.window, source.images.shape[1:3]
+        grid, places = (source.count, window.groups), [source.first, *sizes, *window.places(sizes)]
         steps = *window.stride, *window.before, *window.dilation
         taps = _Taps._make((window.kernel[1], *steps, x.shape[3], x.shape[3] // window.groups))
     tokens, depth = grid[0] * grid[1], layout.input_columns
     group = min(format.group or depth, depth)
     groups, tile_columns = ceil_div(depth, group), min(triton.next_power_of_2(group), _TILE)
     tile_groups = min(triton.next_power_of_2(groups), _TILE // tile_columns)
-    rounding = _Rounding(
-        format.quantized, format.fp8, float(format.limit), bool(format.peak), group, groups, tile_groups, tile_columns
-    )
-    sums = x.new_empty(tokens, dtype=torch.int32) if dtype == torch.int8 and not layout.symmetric else None
-    staged = Staged(x.new_empty((tokens, depth), dtype=dtype), x.new_empty(tokens, dtype=torch.float32), sums)
+    numbers = format.quantized, format.fp8, float(format.limit), bool(format.peak)
+    rounding = _Rounding(*numbers, group, groups, tile_groups, tile_columns, formula)
+    sums = weight.new_empty(tokens, dtype=torch.int32) if dtype == torch.int8 and not layout.symmetric else None
+    staged = Staged(weight.new_empty((tokens, depth), dtype=dtype), weight.new_empty(tokens, dtype=torch.float32), sums)
     warps = max(1, tile_groups * tile_columns // 512)
-    # A fused multiply-add would round some inputs otherwise than the reference does.
-    _stage_kernel[grid](
-        x, weight, *staged, format.peak, *places, layout, rounding, taps, num_warps=warps, enable_fp_fusion=False
-    )
+    if tokens:
+        # A fused multiply-add would round some inputs otherwise than the reference does.
+        _stage_kernel[grid](
+            x, weight, *staged, format.peak, *places, layout, rounding, taps, num_warps=warps, enable_fp_fusion=False
+        )
     return staged

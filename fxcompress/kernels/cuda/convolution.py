@@ -24,7 +24,7 @@ def run_convolution(
     for first in range(0, len(out), count):
         results = out[first : first + count]
         inputs = stage(
-            x, weight, layout, formats.activations, dtype, Patches(formats.window.planar, first, len(results))
+            Patches(x, formats.window.planar, first, len(results)), weight, layout, formats.activations, dtype
         )
         run_product(layout, tiling, inputs, weight, bias, results, groups)
 

@@ -13,6 +13,9 @@ from fxcompress.kernels.cuda.weights import half_tile, load_codes, zero_of
 _BAND = tl.constexpr(8)
 """Token tiles that run side by side, so that the level 2 cache serves most reads of both operands."""
 
+_CROWDED = tl.constexpr(32 * 128)
+"""Sums to a warp that fill half of its registers."""
+
 
 @triton.jit(do_not_specialize=["token_count"])
 def product_kernel(
@@ -23,6 +26,8 @@ def product_kernel(
     bias: tl.tensor,
     out: tl.tensor,
     token_count: tl.tensor,
+    operands: tl.tuple,
+    formula: tl.constexpr,
     layout: tl.constexpr,
     tiling: tl.constexpr,
     groups: tl.constexpr,
@@ -30,6 +35,7 @@ def product_kernel(
     """8-bit inputs meet the codes as they are; 16-bit ones meet dequantized weights.
 
     With more than one part, each takes a share of the columns, and `out` gets the partial sums [tokens, parts, rows].
+    There is then no `formula`: it comes with the kernel that adds them up.
     """
     dtype: tl.constexpr = inputs.dtype.element_ty
     tile_rows: tl.constexpr = tiling.rows
@@ -43,7 +49,8 @@ def product_kernel(
     token_tiles = tl.cdiv(token_count, tile_tokens)
     token_tile, row_tile = tl.swizzle2d(program // row_tiles, program % row_tiles, token_tiles, row_tiles, _BAND)
     rows = row_tile.to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
-    tokens = token_tile.to(tl.int64) * tile_tokens + tl.arange(0, tile_tokens)
+    first_token = token_tile.to(tl.int64) * tile_tokens
+    tokens = first_token + tl.arange(0, tile_tokens)
     if groups > 1:
         group = tl.program_id(2).to(tl.int64)
         rows = tl.where(rows < group_rows, rows + group * group_rows, layout.rows)
@@ -72,8 +79,17 @@ def product_kernel(
         signed_zeros = tl.where(part == 0, signed_zeros, 0)[:, None]
         sums -= signed_zeros * tl.load(token_sums + tokens[None, :], mask=is_token, other=0)
 
-    if tiling.parts == 1:
-        store_results(sums.to(tl.float32), rows, tokens, token_count, token_scales, weight, bias, out, layout)
+    if formula is not None and tile_rows * tile_tokens >= _CROWDED * tiling.warps:
+        # A formula on all of the sums at once would spill, so it takes a quarter of the tokens at a time.
+        early, late = tl.split(sums.reshape(tile_rows, 2, 2, tile_tokens // 4).permute(0, 3, 2, 1))
+        quarters = tl.split(early) + tl.split(late)
+        for quarter in tl.static_range(4):
+            values = quarters[quarter].to(tl.float32)
+            taken = first_token + tile_tokens // 4 * quarter + tl.arange(0, tile_tokens // 4)
+            store_results(values, rows, taken, token_count, token_scales, weight, bias, out, operands, formula, layout)
+    elif tiling.parts == 1:
+        values = sums.to(tl.float32)
+        store_results(values, rows, tokens, token_count, token_scales, weight, bias, out, operands, formula, layout)
     else:
         addresses = out + (tokens[None, :] * tiling.parts + part) * layout.rows + rows[:, None]
         tl.store(addresses, sums.to(tl.float32), mask=is_token & (rows < layout.rows)[:, None])

@@ -1,11 +1,33 @@
 """Turn sums into results: the step that every route of the linear op ends with."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from fxcompress.kernels.cuda.formulas import evaluate, text_of
 from fxcompress.kernels.cuda.weights import load_floats
+from fxcompress.kernels.formulas import COPY, Formula
 
 _LARGEST_HALF = tl.constexpr(65504.0)
+
+
+class Epilogue(NamedTuple):
+    """A pointwise formula of a product and these matrices [tokens, rows], which never takes the product to memory."""
+
+    formula: Formula
+    operands: Sequence[Tensor]
+
+    @property
+    def arguments(self) -> tuple[Any, str | None]:
+        """The kernels' `operands` and `formula`."""
+        text = None if self.formula == COPY else text_of(self.formula, given=1)
+        return tuple((each, *each.stride()) for each in self.operands), text
+
+
+NO_EPILOGUE = Epilogue(COPY, ())
 
 
 @triton.jit
@@ -27,9 +49,11 @@ def store_results(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    operands: tl.tuple,
+    formula: tl.constexpr,
     layout: tl.constexpr,
 ) -> None:
-    """`sums` is float32 [rows, tokens]. Both may run past their ends. `token_scales` and `bias` may be None."""
+    """`sums` is float32 [rows, tokens]. Both may run past their ends. Scales, bias and formula may be None."""
     real_rows = tl.minimum(rows, layout.rows - 1)[:, None]
     values = sums * load_floats(weight, layout.factors, real_rows)
     if token_scales is not None:
@@ -39,6 +63,8 @@ def store_results(
     if bias is not None:
         values += tl.load(bias + real_rows).to(tl.float32)
     inside = (rows < layout.rows)[:, None] & (tokens < token_count)[None, :]
+    if formula is not None:
+        values = evaluate(formula, operands, (values,), (tokens[None, :],), rows[:, None], inside, layout.rows)
     tl.store(out + tokens[None, :] * layout.rows + rows[:, None], narrow(values, out.dtype.element_ty), mask=inside)
 
 
@@ -50,6 +76,8 @@ def finish_kernel(
     bias: tl.tensor,
     out: tl.tensor,
     token_count: tl.tensor,
+    operands: tl.tuple,
+    formula: tl.constexpr,
     layout: tl.constexpr,
     parts: tl.constexpr,
     height: tl.constexpr,
@@ -62,4 +90,4 @@ def finish_kernel(
     for part in tl.static_range(parts):
         addresses = partials + (tokens[None, :] * parts + part) * layout.rows + rows[:, None]
         sums += tl.load(addresses, mask=(rows < layout.rows)[:, None], other=0.0)
-    store_results(sums, rows, tokens, token_count, token_scales, weight, bias, out, layout)
+    store_results(sums, rows, tokens, token_count, token_scales, weight, bias, out, operands, formula, layout)
