@@ -85,6 +85,18 @@ def _patch_tensor(tensor: type, scope: Any, original: Any = interpreter._patch_l
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _patching_once() -> Any:
+    """Triton patches its language again at each call within a kernel. Once a launch for each module does the same."""
+    scopes: dict[str, Any] = {}
+
+    def patch(function: Any, original: Any = interpreter._patch_lang) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = original(function)
+        return scopes[function.__module__]
+
+    return mock.patch.object(interpreter, "_patch_lang", patch)
+
+
 def _span(tensor: Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
@@ -124,7 +136,7 @@ def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callab
             spans[:] = [_span(each) for each in tree_leaves(arguments) if isinstance(each, Tensor)]
             builder = interpreter.interpreter_builder
             settings = dataclasses.replace(builder.options, debug=options.get("debug", False), sanitize_overflow=False)
-            with np.errstate(all="ignore"), mock.patch.object(builder, "options", settings):
+            with np.errstate(all="ignore"), mock.patch.object(builder, "options", settings), _patching_once():
                 run(kernel, *arguments, **options)
 
         launch(start)
