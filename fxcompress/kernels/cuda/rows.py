@@ -70,6 +70,12 @@ def run_rows(source: Source, dtype: torch.dtype, past: Tensor | None = None) -> 
     tensors = source.strided_operands, None if past is None else with_strides(past), out
     settings = text_of(source.formula), width, height, tile, span
     formula_kernel[(ceil_div(count, height) * ceil_div(width, span),)](
-        *tensors, count, *inner_sizes(shape), past_tokens, *settings, num_warps=max(4, tile // 512)
+        *tensors,
+        count,
+        *inner_sizes(shape),
+        past_tokens,
+        *settings,
+        num_warps=max(4, tile // 512),
+        enable_fp_fusion=True,
     )
     return out
