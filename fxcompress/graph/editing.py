@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from fxcompress.graph.constants import Constant, Constants
 from fxcompress.graph.nodes import fake, is_pure, module_of, op_name
 from fxcompress.graph.patterns import OpCall
-from fxcompress.graph.prediction import Size, predict, size_as_call
+from fxcompress.graph.prediction import Predictions, Size, predict, size_as_call
 
 
 class InvalidCall(Exception):
@@ -31,6 +31,7 @@ class Editor:
     def __init__(self, module: GraphModule, constants: Constants) -> None:
         self._module, self.graph, self.constants = module, module.graph, constants
         self._fake_mode = detect_fake_mode([node.meta.get("val") for node in self.graph.nodes]) or FakeTensorMode()
+        self._rooms = Predictions()
 
     def build(self, before: Node, part: Any, purpose: str = "constant") -> Any:
         """Put calls over nodes, sizes, tensors and literals into the graph. New tensors are named for `purpose`."""
@@ -52,7 +53,10 @@ class Editor:
         try:
             if isinstance(op, OpOverloadPacket):
                 op = getattr(op, torch._C._jit_resolve_packet(op._qualified_op_name, *fake_args, **fake_kwargs))
-            value = predict(self._fake_mode, getattr(op, "room_for_result", op), fake_args, fake_kwargs)
+            if room := getattr(op, "room_for_result", None):
+                value = self._rooms(self._fake_mode, room.__func__, (op, *fake_args), fake_kwargs)
+            else:
+                value = predict(self._fake_mode, op, fake_args, fake_kwargs)
         except Exception as error:
             raise InvalidCall(f"an invalid call of {op_name(op)} for {before.name}: {error}") from error
         with self.graph.inserting_before(before):

@@ -12,7 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
 from fxcompress.graph.nodes import fake
@@ -21,6 +21,7 @@ from fxcompress.graph.tracing import size_oblivious
 
 Size = int | torch.SymInt
 
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 _SIZE_FUNCTIONS: dict[str, Any] = {
     **{"Add": operator.add, "Mul": operator.mul, "Min": torch.sym_min, "Max": torch.sym_max},
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
@@ -35,6 +36,30 @@ def predict(mode: FakeTensorMode, op: Callable[..., Any], args: Any, kwargs: Any
     # The Python dispatcher is the one that export uses. Some C++ forms of ops take no symbolic sizes.
     with mode, enable_python_dispatcher(), size_oblivious(), no_guards:
         return op(*args, **kwargs)
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    if isinstance(value, torch.Tensor):
+        return value.dtype, *map(_described, (value.shape, value.stride(), value.storage_offset()))
+    return type(value), value.node.expr if isinstance(value, _SYMBOLS) else value
+
+
+class Predictions:
+    """`predict` with a memory, since layers repeat. Results may be one object, so they say nothing of aliasing."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Any] = {}
+
+    def __call__(self, mode: FakeTensorMode, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        key = op, _described(args), _described([*kwargs.items()])
+        if key in self._known:
+            return self._known[key]
+        value = predict(mode, op, args, kwargs)
+        if not free_unbacked_symbols(value):  # a size that depends on data is new at each call
+            self._known[key] = value
+        return value
 
 
 def fake_of(part: Any) -> Any:

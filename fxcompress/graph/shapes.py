@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxcompress.graph import sizes
 from fxcompress.graph.nodes import fake
-from fxcompress.graph.prediction import predict
+from fxcompress.graph.prediction import Predictions
 from fxcompress.graph.signature import Signature
 from fxcompress.graph.tracing import size_oblivious
 
@@ -29,6 +29,7 @@ def predict_shapes(module: GraphModule, signature: Signature) -> None:
         FakeTensorMode(shape_env=(environment := ShapeEnv())),
         dict(zip(inputs, signature.tensors, strict=True)),
     )
+    predict = Predictions()
     with size_oblivious():
         symbols = {name: _symbol(environment, name, hint) for name, hint in signature.sizes.items()}
     for node in module.graph.nodes:

@@ -128,7 +128,6 @@ class Products:
         code, weight, lone_tile, target = self.code, self.weight, self.variant.lone_tile, self.variant.target
         # A ragged last block repeats the last panel, and the epilogue drops those results.
         panels = [(block + row).min((weight.rows - 1) & -PANEL) for row in range(0, self.block_rows, PANEL)]
-        rows = [panel + lane for panel in panels for lane in range(0, PANEL, self.lanes)]
         tiles = ((count + (self.height - 1)) // self.height).max(TILES_PER_FETCH)
         stride = code.index(LINE * len(panels)) // tiles
         share = weight.panel_bytes // LINE * stride
@@ -145,7 +144,7 @@ class Products:
                         self._inputs(offset, height),
                         target.dot(self.variant.operands._replace(has_headroom=has_headroom)),
                     )
-                    TileProduct(code, target, weight, rows, inputs, height, self.results, lookahead, dot).emit()
+                    TileProduct(code, target, weight, panels, inputs, height, self.results, lookahead, dot).emit()
             self._epilogue(self._inputs(offset, tokens), tokens, batch + offset, block, *wanted)
 
     def _epilogue(

@@ -46,8 +46,8 @@ class TileProduct:
     code: Code
     target: Target
     weight: PackedWeight
-    rows: list[Value]
-    """The first weight row of each vector."""
+    panels: list[Value]
+    """The first weight row of each panel."""
     inputs: InputTile
     tokens: int
     results: Pointer
@@ -57,18 +57,22 @@ class TileProduct:
 
     def __post_init__(self) -> None:
         self._lanes = self.target.lanes
-        self._cells = list(itertools.product(range(self.tokens), range(len(self.rows))))
+        offsets = range(0, PANEL, self._lanes)
+        self._codes = [codes + 4 * row for codes in map(self.weight.codes, self.panels) for row in offsets]
+        self._grids = [functools.partial(each, row) for each in map(self.weight.grids, self.panels) for row in offsets]
+        self._cells = list(itertools.product(range(self.tokens), range(len(self._codes))))
         self._chains = 1 if self.inputs.coding.integer and self.dot.is_quick else chains_for(len(self._cells))
-        self._codes = [self.weight.codes(row) for row in self.rows]
 
     def emit(self) -> None:
+        for panel in () if self.lookahead else self.panels:
+            self.weight.prefetch_grids(panel)
         if self.inputs.coding.integer:
             self._integer_product()
         else:
             self._float_product()
 
     def _result(self, token: Value | int, vector: int) -> Pointer:
-        return self.results + (token * len(self.rows) + vector) * self._lanes
+        return self.results + (token * len(self._codes) + vector) * self._lanes
 
     def _columns(self, start: Value, step: int) -> Any:
         """A loop over one segment."""
@@ -79,7 +83,7 @@ class TileProduct:
     def _words(self, column: Value) -> list[Callable[[int], Value]]:
         """For each vector, its words from a column on. A line's prefetches come with its first load."""
         first, per_panel = self.weight.line_offset(column), PANEL // self._lanes
-        panels = len(self.rows) // per_panel
+        panels = len(self._codes) // per_panel
 
         def word_at(vector: int, line: int) -> Value:
             address = self._codes[vector] + first + line * LINE
@@ -90,7 +94,7 @@ class TileProduct:
                 (self.lookahead.start + (first // LINE + line) * self.lookahead.stride).prefetch(level=2)
             return address.cast(I32).load(self._lanes)
 
-        return [functools.partial(word_at, vector) for vector in range(len(self.rows))]
+        return [functools.partial(word_at, vector) for vector in range(len(self._codes))]
 
     def _integer_product(self) -> None:
         code, lanes, coding = self.code, self._lanes, self.weight.coding
@@ -98,7 +102,7 @@ class TileProduct:
         sums = {cell: Variable(code.constant(0, F32, lanes)) for cell in self._cells}
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
             # Each sum starts at -zero * sum(inputs), which leaves the inner loop with bare codes.
-            zeros = [self.weight.grid(row, start, lanes)[1] - dot.offset for row in self.rows]
+            zeros = [grid(start, lanes)[1] - dot.offset for grid in self._grids]
             totals = {}
             for token, vector in self._cells:
                 has_sums = self.inputs.coding.has_sums
@@ -118,7 +122,7 @@ class TileProduct:
                             partials[key] = dot.step(partials[key], prepared, inputs)
                 for key, total in totals.items():
                     total.value = dot.finish(total.value, partials[key])
-            scales = [self.weight.grid(row, start, lanes)[0] for row in self.rows]
+            scales = [grid(start, lanes)[0] for grid in self._grids]
             for token, vector in self._cells:
                 products = self._joined(totals, token, vector).to(F32)
                 if self.inputs.coding.grouped:
@@ -131,14 +135,14 @@ class TileProduct:
 
     def _add_excess(self) -> None:
         dot, lanes = self.target.dot(Operands(self.weight.coding.bits)), self._lanes
-        scales = [self.weight.grid(row, self.code.index(0), lanes)[0] for row in self.rows]
+        scales = [grid(self.code.index(0), lanes)[0] for grid in self._grids]
         with self.inputs.excess.quads() as (token, column, quad):
-            for vector, (row, codes) in enumerate(zip(self.rows, self._codes, strict=True)):
+            for vector, (grid, codes) in enumerate(zip(self._grids, self._codes, strict=True)):
                 weights = dot.prepare((codes + self.weight.line_offset(column)).cast(I32).load(lanes))
                 product = dot.step(self.code.constant(0, I32, lanes), weights, quad.splat(lanes)).to(F32)
                 if self.inputs.coding.grouped:
                     product *= self.inputs.scale(token, column).load()
-                scale = self.weight.grid(row, column, lanes)[0] if self.weight.coding.group else scales[vector]
+                scale = grid(column, lanes)[0] if self.weight.coding.group else scales[vector]
                 result = self._result(token, vector)
                 result.store(product.multiply_add(scale, result.load(lanes)))
 
@@ -155,7 +159,7 @@ class TileProduct:
         keys = [(*cell, chain) for cell in self._cells for chain in range(self._chains)]
         totals = {key: Variable(code.constant(0, F32, lanes)) for key in keys}
         with code.loop(0, self.weight.depth, self.inputs.coding.segment) as start:
-            grids = [self.weight.grid(row, start, lanes) for row in self.rows]
+            grids = [grid(start, lanes) for grid in self._grids]
             with self._columns(start, width) as column:
                 run = self.inputs.run(0, column & -RUN) + (column & (RUN - 1))
                 by_vector = (self.weight.singles(words, width) for words in self._words(column))

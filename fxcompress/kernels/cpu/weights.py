@@ -13,6 +13,8 @@ from fxcompress.formats.tiles import LINE, PANEL, chunk_width, layout_of
 from fxcompress.kernels.cpu.floats import Floats, from_fp8
 from fxcompress.kernels.cpu.vector import F32, I8, I32, Code, Pointer, Value
 
+_GRID_DISTANCE = 2 * PANEL
+
 
 class WeightCoding(NamedTuple):
     """The part of a weight's format that is compiled into a kernel. Layers of any shape share that kernel."""
@@ -100,10 +102,25 @@ class PackedWeight:
 
     def grid(self, row: Value, column: Value, lanes: int | None) -> tuple[Value, Value]:
         """The float32 scales and int32 zeros of a vector of rows, at one column."""
-        group = column // self.coding.group if self.coding.group else 0
-        position = (row // PANEL * self._groups + group) * PANEL + row % PANEL
-        if self.coding.symmetric:
-            zeros = self.code.constant(self.coding.midpoint, I32, lanes)
-        else:
-            zeros = (self._zeros + position).load(lanes).to(I32, signed=False)
-        return self._scales.load(position, lanes), zeros
+        return self.grids(row & -PANEL)(row % PANEL, column, lanes)
+
+    def grids(self, panel: Value) -> Callable[[Value | int, Value, int | None], tuple[Value, Value]]:
+        """`grid` for the rows from a panel's first on. What a loop over columns need not repeat is done now."""
+        scales = Floats.at(self._scales.start + panel * self._groups, torch.bfloat16)
+        zeros = self._zeros + panel * self._groups
+
+        def grid(row: Value | int, column: Value, lanes: int | None) -> tuple[Value, Value]:
+            position = (column // self.coding.group if self.coding.group else self.code.index(0)) * PANEL + row
+            if self.coding.symmetric:
+                return scales.load(position, lanes), self.code.constant(self.coding.midpoint, I32, lanes)
+            return scales.load(position, lanes), (zeros + position).load(lanes).to(I32, signed=False)
+
+        return grid
+
+    def prefetch_grids(self, panel: Value) -> None:
+        """Those of a later panel. They are two more streams, which are too slow for the processor to notice."""
+        start = (panel + _GRID_DISTANCE) * self._groups
+        with self.code.loop(start, start + self._groups * PANEL, LINE // 2) as position:
+            self._scales.prefetch(position, level=1)
+            if not self.coding.symmetric:
+                (self._zeros + position).prefetch(level=1)
