@@ -16,7 +16,7 @@ from fxcompress.graph.tracing import TRACING
 from fxcompress.passes.fusion.fuse import fuse, runnable
 
 _REMEMBERED_KINDS = 256
-_kind_of = operator.attrgetter("dtype", "ndim", "device", "layout", "is_nested")
+_kind_of = operator.attrgetter("dtype", "ndim", "device")
 
 
 def _fused_or_plain(program: Program) -> Program:

@@ -1,6 +1,5 @@
 """Questions about fx nodes."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -151,7 +150,6 @@ def _has_writes(graph: torch.fx.Graph) -> bool:
     return any(nodes and _may_write(target) for (_, target), nodes in table.items())
 
 
-@functools.cache
 def _may_write(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator) or (
         isinstance(target, OpOverload) and target._schema.is_mutable

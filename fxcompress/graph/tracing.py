@@ -6,9 +6,11 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.fx.experimental._config as shape_config
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
@@ -29,6 +31,7 @@ TRACING = threading.RLock()
 """torch.export and its shape functions keep global state, so one thread uses them at a time."""
 
 _PREFIX = "model."
+_attention = F.scaled_dot_product_attention
 
 
 class FlatModel(nn.Module):
@@ -70,11 +73,17 @@ def size_oblivious() -> Any:
     return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def _attention_with_plain_flag(*args: Any, is_causal: Any = False, **kwargs: Any) -> Tensor:
+    """Models pass `length > 1 and ...`, which can be a symbol here, and torch takes only a bool."""
+    return _attention(*args, **kwargs, **{"is_causal": True} if is_causal else {})
+
+
 def export_dynamic(module: nn.Module, tensors: Sequence[Tensor]) -> torch.export.ExportedProgram:
     """Export a module whose forward is `*tensors`, with every axis dynamic that can be and is longer than 1."""
     axes = tuple({axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in tensors)
     # On failure export prints the whole partial graph, which would bury our message.
-    with size_oblivious(), contextlib.redirect_stderr(io.StringIO()):
+    plain_flag = mock.patch.object(F, "scaled_dot_product_attention", _attention_with_plain_flag)
+    with size_oblivious(), plain_flag, contextlib.redirect_stderr(io.StringIO()):
         return torch.export.export(module, copies(tensors), dynamic_shapes=(axes,) if axes else None, strict=False)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import arguments, fake, is_pure, is_returned, is_stable, is_view, op_of
 from fxcompress.graph.patterns import OpCall, any_of, call, var
-from fxcompress.graph.prediction import is_one, long_axes, same_sizes
+from fxcompress.graph.prediction import Size, fake_of, is_one, long_axes, same_sizes
 from fxcompress.graph.rewrite import Skip, rewrite, rule, same_shape_and_type
 from fxcompress.graph.views import BROADCASTS, COPIES, RESHAPES
 from fxcompress.passes.narrowing import skip_unread_tokens
@@ -76,14 +77,29 @@ def _origin(node: Any) -> Any:
     return node
 
 
+def _bounds(value: Any) -> tuple[Size, Size] | None:
+    """Of a size, or of a tensor of positions."""
+    value = _origin(value)
+    if isinstance(fake_of(value), int | torch.SymInt):
+        return fake_of(value), fake_of(value)
+    if op_of(value) is None or getattr(fake(value), "dtype", None) != torch.int64 or not is_stable(value):
+        return None
+    if value.target == aten.arange.default:
+        return 0, fake(value).shape[0] - 1
+    if value.target == aten.add.Tensor and arguments(value)["alpha"] == 1:
+        first, second = map(_bounds, value.args[:2])
+        return first and second and (first[0] + second[0], first[1] + second[1])
+    return None
+
+
 def _is_true(node: Any) -> bool:
-    """Everywhere, for every input."""
+    """Everywhere, for every input. So is the causal mask of one new token."""
     node = _origin(node)
     if op_of(node) is None or not isinstance(fake(node), Tensor) or not is_stable(node):
         return False
-    if op_of(node) == aten.ge:
-        counter = _origin(node.args[0])
-        return node.args[1] == 0 and getattr(counter, "target", None) == aten.arange.default and is_stable(counter)
+    if op_of(node) in (aten.ge, aten.le):
+        low, high = map(_bounds, node.args if op_of(node) == aten.le else node.args[::-1])
+        return low is not None and high is not None and statically_known_true(low[1] <= high[0])
     if op_of(node) in (aten.__and__, aten.logical_and):
         return all(map(_is_true, node.args))
     return op_of(node) in (aten.ones, aten.new_ones, aten.ones_like) and fake(node).dtype == torch.bool

@@ -1,9 +1,10 @@
 """Generate the attention kernels: forward, forward for one query, and backward."""
 
+from fxcompress.formats.quantized import ceil_div
 from fxcompress.kernels.cpu.attention_operands import Operand
 from fxcompress.kernels.cpu.attention_tiles import LARGEST, Tiles
 from fxcompress.kernels.cpu.matrices import Matrix, exponential, row_products
-from fxcompress.kernels.cpu.vector import I32, Value, Variable
+from fxcompress.kernels.cpu.vector import I32, Pointer, Value, Variable
 
 
 class Forward(Tiles):
@@ -24,7 +25,7 @@ class Forward(Tiles):
         self.sums.clear(self.lanes)
         return self.start_row(line // given["heads"], line % given["heads"], item % given["rows"], height)
 
-    def raise_peak(self, start: int, peak: Variable, total: Variable, new_peak: Value) -> None:
+    def _raise_peak(self, start: int, peak: Variable, total: Variable, new_peak: Value) -> None:
         """A first peak that is finite keeps a row with no visible key free of NaN."""
         factor = exponential(peak.value - new_peak)
         self.factors.at(0, start).store(factor)
@@ -37,7 +38,7 @@ class Forward(Tiles):
                 a, b, c, d = (scores.at(key + step, start).load(self.lanes) for step in range(4))
                 peak.value = a.max(b).max(c.max(d)).max(peak.value)
         for start, peak, total, new_peak in zip(self.vectors, peaks, totals, new_peaks, strict=True):
-            self.raise_peak(start, peak, total, new_peak.value)
+            self._raise_peak(start, peak, total, new_peak.value)
         with self.code.loop(0, self.variant.width) as key:
             self.prefetch(key)
             for start, peak, total in zip(self.vectors, peaks, totals, strict=True):
@@ -58,29 +59,48 @@ class Forward(Tiles):
 
 
 class OneQuery(Forward):
-    """For decoding. A key is a lane, because a query would fill only one."""
+    """For decoding. A key is a lane, because a query would fill only one. Heads that share keys come as more rows."""
 
     def emit(self, item: Value) -> None:
-        query, scores, lanes = self.start(item, 1), self.matrix(1, self.variant.width), self.lanes
-        peak, total = Variable(self.filled(-LARGEST)), Variable(self.filled(0))
+        rows, lanes = self.variant.lone_rows, self.lanes
+        queries, scores = self.start(item, rows), self.matrix(rows, self.variant.width)
+        peaks, totals = self.matrix(rows, lanes), self.matrix(rows, lanes)
+        totals.clear(lanes)
+        for row in range(rows):
+            peaks.at(row).store(self.filled(-LARGEST))
         with self.live_tiles():
-            with self.code.loop(0, self.variant.width, lanes) as first:
-                scores.at(0, first).store(row_products(lanes, query, self.keys, first))
-                for row in range(lanes):
-                    self.prefetch_key(first + row)
-            bias, new_peak, starts = self.bias_tile(1), peak.value, range(0, self.variant.width, lanes)
-            for start in starts:
-                diagonals = (self.first_key + start).to(I32) + self.code.lane_numbers(lanes)
-                addends = self.addends.at(0, start).load(lanes)
-                self.mask(scores.at(0, start), addends, bias.at(0, start) if bias else None, diagonals)
-                new_peak = scores.at(0, start).load(lanes).max(new_peak)
-            self.raise_peak(0, peak, total, new_peak.folded(Value.max))
-            for start in starts:
-                weights = exponential(scores.at(0, start).load(lanes) - peak.value)
-                scores.at(0, start).store(weights)
-                total.value += weights
+            bias = self.bias_tile(rows)
+            with self.code.loop(0, rows) as row:
+                with self.code.loop(0, self.variant.width, lanes) as first:
+                    scores.at(row, first).store(row_products(lanes, queries.row(row), self.keys, first))
+                    for key in range(ceil_div(lanes, rows)):
+                        self.prefetch_key(first + row * ceil_div(lanes, rows) + key)
+                self._weigh(row, scores.row(row), bias and bias.row(row), peaks.at(row), totals.at(row))
             self.multiply(self.sums, scores, self.values, add=True, row_factors=self.factors.start)
-        self.finish([peak.value], [total.value.folded(Value.__add__)])
+        sums = [totals.at(row).load(lanes).folded(Value.__add__).scalars()[0] for row in range(rows)]
+        self.finish([peaks.at(0).load(lanes)], [self.code.vector([*sums, *[sums[0]] * (lanes - rows)])])
+
+    def _weigh(self, row: Value, scores: Matrix, bias: Matrix | None, peak: Pointer, total: Pointer) -> None:
+        lanes, starts = self.lanes, range(0, self.variant.width, self.lanes)
+        old_peak = new_peak = peak.load(lanes)
+        for start in starts:
+            diagonals = (self.first_key + start).to(I32) + self.code.lane_numbers(lanes)
+            self.mask(
+                scores.at(0, start),
+                self.addends.at(0, start).load(lanes),
+                bias.at(0, start) if bias else None,
+                diagonals,
+            )
+            new_peak = scores.at(0, start).load(lanes).max(new_peak)
+        peak.store(new_peak := new_peak.folded(Value.max))
+        factor = exponential(old_peak - new_peak)
+        self.factors.at(0, row).store(factor.scalars()[0])
+        new_total = total.load(lanes) * factor
+        for start in starts:
+            weights = exponential(scores.at(0, start).load(lanes) - new_peak)
+            scores.at(0, start).store(weights)
+            new_total += weights
+        total.store(new_total)
 
 
 class Backward(Tiles):

@@ -38,6 +38,8 @@ class AttentionVariant(NamedTuple):
     value_size: int
     padding: torch.dtype | None
     bias: torch.dtype | None
+    lone_rows: int = 1
+    """For `OneQuery`: up to 4."""
 
 
 class Tiles:
@@ -152,12 +154,21 @@ class Tiles:
 
     def _stage_addends(self) -> None:
         padding = self.operand("padding", self.variant.padding)
-        for start in range(0, self.variant.width, self.lanes):
-            place, count = padding.place(self.batch, self.head, 0) + self.first_key + start, self.key_count - start
-            addends = padding.load(place, self.lanes, count) if self.variant.padding else self.filled(0)
-            self.addends.at(0, start).store(
-                (self.code.lane_numbers(self.lanes) < count.to(I32)).where(addends, -math.inf)
-            )
+        is_whole = self.key_count.equals(self.variant.width)
+        for applies, is_ragged in ((is_whole, False), (~is_whole, True)):  # a masked load of bytes is slow
+            with self.code.when(applies):
+                for start in range(0, self.variant.width, self.lanes):
+                    place, count = (
+                        padding.place(self.batch, self.head, 0) + self.first_key + start,
+                        self.key_count - start,
+                    )
+                    addends = (
+                        padding.load(place, self.lanes, count if is_ragged else None)
+                        if self.variant.padding
+                        else self.filled(0)
+                    )
+                    is_key = self.code.lane_numbers(self.lanes) < count.to(I32)
+                    self.addends.at(0, start).store(is_key.where(addends, -math.inf))
 
     def _all_addends_are(self, number: float) -> Value:
         vectors = (self.addends.at(0, start).load(self.lanes) for start in range(0, self.variant.width, self.lanes))

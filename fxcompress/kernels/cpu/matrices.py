@@ -16,8 +16,8 @@ _ROUNDER = 1.5 * 2**23 + 127
 _POWER_OF_TWO = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
 """2^x between -1/2 and 1/2, to a relative error of 2e-7. The highest power is first."""
 
-_SUMS_OF_A_ROW = 8
-"""Vectors of a product that has one row, which hide the latency of their sums."""
+_SUMS = 12
+"""A product of few rows takes wider tiles, to keep about this many vectors in flight."""
 
 
 class Matrix(NamedTuple):
@@ -29,6 +29,9 @@ class Matrix(NamedTuple):
 
     def at(self, row: Value | int, column: Value | int = 0) -> Pointer:
         return self.start + self.start.code.index(row) * self.columns + column
+
+    def row(self, row: Value) -> "Matrix":
+        return Matrix(self.at(row), 1, self.columns)
 
     def clear(self, lanes: int, first_row: Value | int = 0) -> None:
         code = self.start.code
@@ -103,13 +106,13 @@ def multiply(
                 out.at(row + line, column + offset).store(total.value)
 
     def emit_columns(column: Value, width: int) -> None:
-        most_rows = min(16, tile.tokens * tile.vectors * lanes // width)
+        most_rows = max(1, min(16, tile.tokens * tile.vectors * lanes // width))
         # Rows in equal parts where the last part would be too short to hide the latency of its sums.
         is_short = 0 < out.rows % most_rows * width < 8 * lanes
         height = next(rows for rows in range(most_rows, 0, -1) if not is_short or out.rows % rows == 0)
         _in_steps(code, out.rows, height, lambda row, rows: emit_tile(row, rows, column, width))
 
-    _in_steps(code, out.columns, (tile.vectors if out.rows > 1 else _SUMS_OF_A_ROW) * lanes, emit_columns)
+    _in_steps(code, out.columns, max(tile.vectors, _SUMS // out.rows & -2) * lanes, emit_columns)
 
 
 def row_products(lanes: int, row: Matrix, others: Matrix, first: Value | int) -> Value:

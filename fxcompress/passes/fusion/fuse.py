@@ -7,16 +7,15 @@ from fxcompress.formats.packing import CPU
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.devices import on_device
 from fxcompress.graph.editing import Editor
-from fxcompress.graph.nodes import attributes, op_of
+from fxcompress.graph.nodes import attributes
 from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import rewrite
 from fxcompress.graph.shapes import predict_shapes
-from fxcompress.kernels.cpu.native.stretch import Stretch
 from fxcompress.kernels.ops import cuda_module
 from fxcompress.passes.fusion import rules
 from fxcompress.passes.fusion.arithmetic import gather_formulas
 from fxcompress.passes.fusion.padding import skip_padding
-from fxcompress.passes.fusion.stretches import in_stretches
+from fxcompress.passes.fusion.stretches import in_stretches, reads_any_strides
 from fxcompress.passes.packed import packed_uses
 from fxcompress.passes.simplify import drop_undone_axis, drop_unused, merge_repeats
 
@@ -46,9 +45,8 @@ def runnable(module: GraphModule, program: Program) -> Program:
     strided = []
     if program.device == CPU:
         module = in_stretches(module)
-        for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
-            if all(isinstance(user.target, Stretch) or op_of(user) == torch.ops.aten.sym_size for user in node.users):
-                strided.append(at)
+        inputs = module.graph.find_nodes(op="placeholder")
+        strided = [at for at, node in enumerate(inputs) if all(map(reads_any_strides, node.users))]
     else:
         for node in filter(rules.part_of, module.graph.nodes):
             node.target = cuda_module("parts").on_cuda(node.target)

@@ -148,7 +148,18 @@ class _Cutter:
             self._copies[node] = self.graph.call_function(operator.getitem, (stretch, at))
 
 
+def _size(tensor: Tensor, axis: int) -> int:
+    """Several times quicker than the op."""
+    return tensor.size(axis)
+
+
+def reads_any_strides(node: Node) -> bool:
+    return isinstance(node.target, Stretch) or node.target is _size
+
+
 def in_stretches(module: GraphModule) -> GraphModule:
     graph = _Cutter(module).graph
     graph.eliminate_dead_code(lambda node: node.op != "get_attr" and not is_pure(node))
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        node.target = _size
     return GraphModule(module, graph)

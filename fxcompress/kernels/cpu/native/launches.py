@@ -211,17 +211,36 @@ def _attend(
     for length in (value.length(2), *([mask.length(3)] if mask else [])):
         schedule.require_equal(key.length(2), length)
     masks = (mask, None) if mask and mask.view.shape[2] == 1 else (None, mask)
+    out, is_lone = make((batch, queries, heads, value_size), query.view.dtype), queries == 1
+    by_head, together = out._replace(view=out.view.transpose(1, 2)), 1
+    if is_lone and not part.is_causal and not (mask and mask.view.shape[1] > 1):
+        counts = (count for count in (4, 3, 2) if not heads // key_heads % count)
+        queries = together = next((count for count in counts if batch * heads // count >= schedule.threads), 1)
+        heads //= together
+        query, by_head = (
+            each._replace(view=each.view[:, :, 0].unflatten(1, (heads, together))) for each in (query, by_head)
+        )
     tile = 16 if queries <= 16 else 32 if queries < _LONG_ATTENTION else 64
-    types = (each.view.dtype if each else None for each in masks)
-    variant = AttentionVariant(host_target(), query.view.dtype, tile, max(32, tile), size, value_size, *types)
-    kernel, scratch_bytes = attention_kernel(DenseOneQuery if queries == 1 else Dense, variant)
-    out, rows = make((batch, queries, heads, value_size), query.view.dtype), ceil_div(queries, tile)
+    types = [each.view.dtype if each else None for each in masks]
+    variant = AttentionVariant(
+        host_target(), query.view.dtype, tile, max(32, tile), size, value_size, types[0], types[1], together
+    )
+    kernel, scratch_bytes = attention_kernel(DenseOneQuery if is_lone else Dense, variant)
+    rows = ceil_div(queries, tile)
     items = batch * heads * rows
-    claim = max(1, ceil_div(items, schedule.threads * (1 if queries == 1 else 4 * _TASKS_PER_THREAD)))
+    claim = max(1, ceil_div(items, schedule.threads * (1 if is_lone else 4 * _TASKS_PER_THREAD)))
     scale = float_bits(size**-0.5 if part.scale is None else part.scale)
-    arguments: list[Argument] = [items, claim, live if part.skips_queries else None, live, batch, rows, heads]
+    arguments: list[Argument] = [
+        items,
+        claim,
+        live if part.skips_queries and not is_lone else None,
+        live,
+        batch,
+        rows,
+        heads,
+    ]
     arguments += heads // key_heads, queries, key.length(2), -_FAR, 0 if part.is_causal else _FAR, scale
-    for each in (query, key, value, *masks, out._replace(view=out.view.transpose(1, 2))):
+    for each in (query, key, value, *masks, by_head):
         arguments += each, *(each.strides()[:3] if each else [0] * 3), 1
     schedule.launch(kernel, ceil_div(items, claim), out, arguments, scratch_bytes)
     return out
