@@ -7,6 +7,7 @@ from fxcompress.compiler import compile
 from fxcompress.errors import (
     CaptureError,
     ExportError,
+    FusionWarning,
     FxcompressError,
     GenerationError,
     LoadError,
@@ -29,6 +30,7 @@ __all__ = [
     "Comparison",
     "CompiledModule",
     "ExportError",
+    "FusionWarning",
     "FxcompressError",
     "GenerationError",
     "KeepLayers",

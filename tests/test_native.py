@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from random_weights import random_weight
 from torch.fx import Graph
 
+from fxcompress.algorithms.rounding import round_to_nearest
+from fxcompress.formats.headroom import has_small_pairs
 from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
 from fxcompress.kernels import fused
@@ -62,7 +64,7 @@ class TestEachTarget:
         x = torch.stack([x, -x])
         [found] = Native(lambda call, x: call(fused.Rows(formula(lambda x: x.apply(op)), torch.float32), x), 1).run(x)
         torch.testing.assert_close(
-            found, getattr(torch, op)(x), rtol=1e-5, atol=5e-7 * (op == "erf") + 1e-25, equal_nan=True
+            found, getattr(torch, op)(x), rtol=1e-5, atol=2e-6 * (op == "erf") + 1e-25, equal_nan=True
         )
 
     def test_bounds_keep_nan(self):
@@ -79,7 +81,8 @@ class TestEachTarget:
         assert_matches(lambda call, x, w: call(fused.Rows(NORM, dtype), x, w), x, torch.randn(other))
 
     @pytest.mark.parametrize(
-        ("scheme", "activations"), [("int8", "int8/32"), ("int4/32 asymmetric balanced", "int8"), ("fp8", "float")]
+        ("scheme", "activations"),
+        [("int8", "int8/32"), ("int4/32 asymmetric balanced", "int8"), ("fp8", "float"), ("int3/64", "int8/64")],
     )
     @settings(max_examples=10)
     @given(rows=st.integers(1, 90), columns=st.integers(33, 200), tokens=st.sampled_from([0, 1, 11, 12, 700]))
@@ -109,6 +112,24 @@ class TestEachTarget:
         }
         part, mask = fused.Attend(0.3, mask_kind == "causal"), [masks[mask_kind]] if mask_kind in masks else []
         assert_matches(lambda call, *tensors: call(part, *(*tensors, None)[:4]), query, key, value, *mask)
+
+
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize(
+    ("scheme", "activations"), [("int8", "int8"), ("int8/48", "int8/48"), ("int4/32 asymmetric", "int8")]
+)
+def test_unsigned_inputs_are_exact_at_the_ends_of_both_ranges(scheme, activations):
+    format, signs = WeightFormat.parse(f"40x200 {scheme}"), torch.tensor([1.0, -1]).repeat(20)[:, None]
+    values = torch.cat([signs[:20].expand(20, 200), torch.randn(20, 200)])
+    quantized = round_to_nearest(values, format, search="paired" if format.bits == 8 else "span")
+    assert has_small_pairs(quantized) == (format.bits == 8)
+    kinds = format, ActivationFormat.parse(activations), torch.float32, COPY, has_small_pairs(quantized)
+    x = torch.cat([signs[:4].expand(4, 200), torch.randn(9, 200)]) / 8
+
+    def write(call, x, weight):
+        return call(fused.Product(*kinds), call(fused.Round(*kinds), weight, x), weight, None)
+
+    assert_matches(write, x, pack(quantized))
 
 
 def test_live_rows():

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fxcompress.formats.headroom import ADDENDS, LARGEST_SUM, largest_sums
+from fxcompress.formats.headroom import ADDENDS, LARGEST_PAIR, LARGEST_SUM, largest_pairs, largest_sums
 from fxcompress.formats.quantized import FP8, FP8_LIMIT, WeightFormat
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -68,6 +68,12 @@ def roomy_grid(groups: Tensor, format: WeightFormat) -> Grid:
     """A spanning grid, a little wider where that gives the codes headroom. Rounding may add half a step to each."""
     grid, sums = spanning_grid(groups, format), largest_sums(groups / ADDENDS)[..., None]
     return grid._replace(scales=grid.scales.maximum(_next_bfloat16(sums / (LARGEST_SUM / ADDENDS - 0.5))))
+
+
+def paired_grid(groups: Tensor, format: WeightFormat) -> Grid:
+    """The same for small pairs."""
+    grid, pairs = spanning_grid(groups, format), largest_pairs(groups / 2)[..., None]
+    return grid._replace(scales=grid.scales.maximum(_next_bfloat16(pairs / (LARGEST_PAIR / 2 - 0.5))))
 
 
 def _refitted(grid: Grid, levels: Tensor, values: Tensor, importance: Tensor) -> tuple[Grid, Tensor]:

@@ -53,6 +53,7 @@ _PER_TOKEN_SHARE = 0.7
 """Groups cost little time and float activations a lot, so the step up to groups comes before the tolerance is used."""
 _HEADROOM_TOLERANCES = 1.75
 """The whole error, in tolerances, up to which a layer keeps the coarser grid that gives it headroom."""
+_SMALL_PAIR_TOLERANCES = 1.25
 _ACTIVATION_GROUP = 64
 _STATIC_SHARES = {8: (1.0,), 4: (1.0, 0.7, 0.5, 0.35, 0.25)}
 """Of the largest value seen. At 8 bits, clipping a rare giant would risk more than it gains."""
@@ -72,6 +73,7 @@ class Recipe(NamedTuple):
     """Where nothing is known of the inputs. Clipping might then cut just the weights that matter most."""
     wants_headroom: bool = False
     """Whether this machine's kernel is faster with it."""
+    wants_small_pairs: bool = False
 
 
 class Evidence(NamedTuple):
@@ -204,10 +206,15 @@ def folded_gain(
     return balance and balance.gain
 
 
+def _can_widen(format: WeightFormat, recipe: Recipe) -> bool:
+    return (
+        recipe.search == "span" and not recipe.uses_gptq and recipe.activations != FLOAT and can_have_headroom(format)
+    )
+
+
 def _keeps_headroom(format: WeightFormat, recipe: Recipe, evidence: Evidence) -> bool:
     """It takes inputs that are not negative, as after a ReLU. Those must then not be centred."""
-    is_plain = recipe.search == "span" and not recipe.uses_gptq and recipe.activations != FLOAT
-    is_wanted = recipe.wants_headroom and is_plain and can_have_headroom(format)
+    is_wanted = recipe.wants_headroom and _can_widen(format, recipe)
     return is_wanted and evidence.rows is not None and bool((evidence.rows >= 0).all())
 
 
@@ -236,7 +243,12 @@ def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidenc
         choice = _quantize(weight, format, recipe._replace(corrects_bias=recipe.corrects_bias or None), evidence)
         if choice.activations.quantized and choice.error <= _HEADROOM_TOLERANCES * recipe.tolerance:
             return choice
-    return _quantize(weight, format, recipe._replace(wants_headroom=False), evidence)
+    recipe = recipe._replace(wants_headroom=False)
+    if recipe.wants_small_pairs and _can_widen(format, recipe):
+        choice = _quantize(weight, format, recipe, evidence)
+        if choice.activations.quantized and choice.error <= _SMALL_PAIR_TOLERANCES * recipe.tolerance:
+            return choice
+    return _quantize(weight, format, recipe._replace(wants_small_pairs=False), evidence)
 
 
 def _quantize(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Evidence) -> Choice:
@@ -249,6 +261,8 @@ def _quantize(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Ev
     methods: list[str] = [] if search == "span" else [search]
     if _keeps_headroom(format, recipe, evidence):
         search, methods = "roomy", ["headroom"]
+    elif recipe.wants_small_pairs and _can_widen(format, recipe):
+        search, methods = "paired", ["small pairs"]
     if recipe.uses_gptq and hessian is not None:
         quantized, methods = gptq(weight, format, hessian, balance, search, evidence.keeps_zeros), ["gptq", *methods]
     else:

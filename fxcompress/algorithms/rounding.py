@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxcompress.algorithms.compensation import compensation_for, sweep
-from fxcompress.algorithms.grids import Grid, clipped_grid, hqq_grid, roomy_grid, spanning_grid
+from fxcompress.algorithms.grids import Grid, clipped_grid, hqq_grid, paired_grid, roomy_grid, spanning_grid
 from fxcompress.formats.quantized import Balance, QuantizedWeight, WeightFormat, in_groups
 
 _SLAB, _GPTQ_SLAB = 1 << 17, 1 << 24
@@ -16,7 +16,7 @@ _SLAB, _GPTQ_SLAB = 1 << 17, 1 << 24
 _DAMPING_OF_FEW_LEVELS = {1: 0.1, 2: 0.03}
 """With few levels, making up for an error soon pushes a value off its grid."""
 
-GridSearch = Literal["span", "roomy", "clip", "hqq"]
+GridSearch = Literal["span", "roomy", "paired", "clip", "hqq"]
 
 
 def _fit(groups: Tensor, format: WeightFormat, search: GridSearch, importance: Tensor) -> Grid:
@@ -25,7 +25,7 @@ def _fit(groups: Tensor, format: WeightFormat, search: GridSearch, importance: T
     # With so few levels, a grid that spans the range would be no use.
     if search == "clip" or format.binary or format.ternary:
         return clipped_grid(groups, format, importance)
-    return (roomy_grid if search == "roomy" else spanning_grid)(groups, format)
+    return {"roomy": roomy_grid, "paired": paired_grid, "span": spanning_grid}[search](groups, format)
 
 
 class _Rounded(NamedTuple):

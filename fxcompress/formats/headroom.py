@@ -1,4 +1,9 @@
-"""When 8-bit weights can meet inputs that are not negative in 16-bit sums, which doubles the speed of AVX2."""
+"""When products of 8-bit weights fit the 16-bit sums of AVX2, which makes it faster.
+
+With headroom, a chunk's do, for inputs that are not negative. With small pairs, two do, for any inputs.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -6,6 +11,8 @@ from torch import Tensor
 from fxcompress.formats.bit_fields import CHUNK, QUAD
 from fxcompress.formats.quantized import QuantizedWeight, WeightFormat, in_groups
 
+HEADROOM, SMALL_PAIRS = 1, 2
+LARGEST_PAIR = (2**15 - 1) // 255
 LARGEST_SUM = (2**15 - 1) // 127
 ADDENDS = CHUNK // 2
 """Weights that share a 16-bit sum: the first or the second pair of each quad, in a chunk."""
@@ -22,8 +29,21 @@ def largest_sums(values: Tensor) -> Tensor:
     return (size / 2 + total.abs() / 2).amax((-2, -1))
 
 
-def has_headroom(weight: QuantizedWeight) -> bool:
-    """Most weights that have none show that in their first rows."""
+def largest_pairs(values: Tensor) -> Tensor:
+    pairs = in_groups(values, 2)
+    return (pairs[..., 0] + pairs[..., 1]).abs().amax(-1)
+
+
+def _stays_within(weight: QuantizedWeight, largest: Callable[[Tensor], Tensor], limit: int) -> bool:
+    """Most weights that do not show that in their first rows."""
     slabs = weight.codes.tensor_split([1, 16, *range(256, len(weight.codes), 256)])
-    sums = (largest_sums(slab.to(torch.float32) - weight.format.midpoint) for slab in slabs)
-    return can_have_headroom(weight.format) and all(bool((each <= LARGEST_SUM).all()) for each in sums)
+    sums = (largest(slab.to(torch.float32) - weight.format.midpoint) for slab in slabs)
+    return can_have_headroom(weight.format) and all(bool((each <= limit).all()) for each in sums)
+
+
+def has_headroom(weight: QuantizedWeight) -> bool:
+    return _stays_within(weight, largest_sums, LARGEST_SUM)
+
+
+def has_small_pairs(weight: QuantizedWeight) -> bool:
+    return _stays_within(weight, largest_pairs, LARGEST_PAIR)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxcompress.formats.bit_fields import CHUNK, QUAD, Field, in_each_byte, quad_fields
-from fxcompress.formats.headroom import can_have_headroom, has_headroom
+from fxcompress.formats.headroom import HEADROOM, SMALL_PAIRS, can_have_headroom, has_headroom, has_small_pairs
 from fxcompress.formats.quantized import GROUP_MULTIPLE, Balance, QuantizedWeight, WeightFormat, ceil_div, round_up
 
 PANEL = 16
@@ -36,7 +36,7 @@ class TileLayout:
     gain: int
     shift: int
     headroom: int
-    """A byte that says whether the codes have it."""
+    """A byte that says whether the codes have that, or small pairs."""
     nbytes: int
 
 
@@ -117,8 +117,14 @@ def pack(weight: QuantizedWeight) -> Tensor:
     for offset, vector in zip((layout.centre, layout.gain, layout.shift), weight.balance or (), strict=False):
         _section(packed, offset, torch.float32, len(vector)).copy_(vector)
     if has_headroom(weight):
-        packed[layout.headroom] = 1
+        packed[layout.headroom] = HEADROOM
+    elif has_small_pairs(weight):
+        packed[layout.headroom] = SMALL_PAIRS
     return packed
+
+
+def room_of(packed: Tensor, format: WeightFormat) -> int:
+    return int(packed[layout_of(format).headroom]) if can_have_headroom(format) else 0
 
 
 def unpack(packed: Tensor, format: WeightFormat) -> QuantizedWeight:

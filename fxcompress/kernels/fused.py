@@ -78,6 +78,7 @@ class Round(Part):
     activations: ActivationFormat
     dtype: torch.dtype
     formula: Formula = COPY
+    has_small_pairs: bool = False
 
     def __call__(self, weight: Tensor, *operands: Tensor, live: Tensor | None = None) -> Tensor:
         x, balance = self.formula(operands), unpack(weight, self.format).balance
@@ -98,6 +99,7 @@ class Product(Part):
     activations: ActivationFormat
     dtype: torch.dtype
     formula: Formula = COPY
+    has_small_pairs: bool = False
 
     def __call__(
         self, rounded: Tensor, weight: Tensor, bias: Tensor | None, *operands: Tensor, live: Tensor | None = None

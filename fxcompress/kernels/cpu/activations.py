@@ -1,15 +1,12 @@
 """Generate the first stage of a linear op: balance and quantize input rows into the order that a tile reads."""
 
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from fxcompress.formats.bit_fields import QUAD
 from fxcompress.formats.quantized import GROUP_MULTIPLE, SMALLEST_PEAK, ceil_div
-from fxcompress.kernels.cpu.dot import LARGEST_PAIR, halves
 from fxcompress.kernels.cpu.floats import MAGNITUDE, nearest_integers, rounded_to_fp8
-from fxcompress.kernels.cpu.vector import F32, I8, I16, I32, I64, Code, Pointer, Value, Variable
+from fxcompress.kernels.cpu.vector import F32, I8, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
 
 RUN = GROUP_MULTIPLE
@@ -35,45 +32,11 @@ class InputCoding(NamedTuple):
     is_static: bool = False
     has_sums: bool = True
     """Of the codes. They make up for a weight's zero, unless the dot product takes it off."""
-    has_small_pairs: bool = False
-    """Whether the second code of each pair that is too large, which is rare, is moved to the tile's `Excess`."""
+    is_unsigned: bool = False
+    """Whether each byte is 128 above its code."""
 
     def bytes_per_token(self, depth: int) -> int:
-        """Nearly all of the room for an excess stays untouched."""
-        return self.busy_bytes_per_token(depth) + 8 * (depth // QUAD + 1) * self.has_small_pairs
-
-    def busy_bytes_per_token(self, depth: int) -> int:
         return depth + 8 * ceil_div(depth, self.segment) if self.integer else 4 * depth
-
-
-class Excess:
-    """A count, then that many quads of codes, each with its token and column."""
-
-    def __init__(self, start: Pointer) -> None:
-        self.count, self._entries = start.cast(I64), start.cast(I32) + 2
-
-    def take_from(self, codes: Value, token: Value, column: Value, negated_sum: Variable) -> Value:
-        """The bytes of a run that stay."""
-        code, pairs = codes.code, codes.view(I16)
-        sums = operator.add(*halves(pairs, 8))
-        excess = (sums.max(sums * -1) > LARGEST_PAIR).where(pairs & -256, 0)
-        with code.when(~excess.view(I64).equals(0).reduce("and")):
-            negated_sum.value += excess.view(I8).to(I32)
-            count = self.count.load()
-            for at, quad in enumerate(excess.view(I32).scalars()):
-                (self._entries + count * 2).store(
-                    code.vector([quad, ((column + at * QUAD) // QUAD * 8 + token).to(I32)])
-                )
-                count += (~quad.equals(0)).to(I64, signed=False)
-            self.count.store(count)
-        return (pairs ^ excess).view(I8)
-
-    @contextmanager
-    def quads(self) -> Iterator[tuple[Value, Value, Value]]:
-        """A loop that gives each one's token, column and codes."""
-        with self.count.code.loop(0, self.count.load()) as at:
-            place = (self._entries + at * 2 + 1).load().to(I64, signed=False)
-            yield place & 7, place // 8 * QUAD, (self._entries + at * 2).load()
 
 
 class InputTile:
@@ -86,14 +49,13 @@ class InputTile:
         """If given, it gets the bits of every code that is staged."""
         self._statistics = (start + depth * tokens).cast(I32)
 
-    @property
-    def excess(self) -> Excess:
-        segments = (self.depth + (self.coding.segment - 1)) // self.coding.segment
-        return Excess(self._statistics + segments * self.tokens * 2)
-
     def run(self, token: Value | int, column: Value) -> Pointer:
         """A token's run, for a column that is a multiple of RUN."""
         return self._values + column * self.tokens + token * RUN
+
+    def place(self, token: int, column: int) -> Value | int:
+        """Of an input, from the start of a run."""
+        return (self.tokens * (column // RUN) + token) * RUN + column % RUN
 
     def _statistic(self, token: Value | int, column: Value) -> Pointer:
         return self._statistics + column // self.coding.segment * self.tokens * 2 + token * 2
@@ -170,16 +132,12 @@ def _segments(code: Code, row: Pointer, tile: InputTile, per_token: _Scales) -> 
 
 
 def _quantize(code: Code, row: Pointer, tile: InputTile, token: Value, per_token: _Scales) -> None:
-    if excess := tile.excess if tile.coding.has_small_pairs else None:
-        excess.count.store(token.equals(0).where(token, excess.count.load()))
     with _segments(code, row, tile, per_token) as (start, stop, scale, inverse):
         negated_sum = Variable(code.constant(0, I32, RUN))
         first, place, stride = tile.run(token, start), Variable(code.index(0)), code.index(tile.tokens) * RUN
         with code.loop(start, stop, RUN) as column:
             codes = nearest_integers((row + column).load(RUN) * inverse)
-            (first + place.value).store(
-                excess.take_from(codes.to(I8), token, column, negated_sum) if excess else codes.to(I8)
-            )
+            (first + place.value).store(codes.to(I8) ^ -128 if tile.coding.is_unsigned else codes.to(I8))
             place.value += stride
             if tile.coding.has_sums:
                 negated_sum.value = negated_sum.value - codes

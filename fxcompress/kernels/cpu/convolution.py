@@ -22,7 +22,7 @@ _pack_pointers = struct.Struct(f"{1 + len(POINTERS)}Q").pack
 
 def convolution_variant(target: Target, formats: Convolution, dtype: torch.dtype) -> ConvolutionVariant:
     window = formats.window
-    linear = linear_variant(target, formats.format, formats.activations, dtype, tokens=0, moves_excess=False)
+    linear = linear_variant(target, formats.format, formats.activations, dtype, tokens=0)
     return ConvolutionVariant(linear, window.taps > 1 or any(window.before + window.after))
 
 

@@ -16,10 +16,7 @@ class Operands(NamedTuple):
     has_headroom: bool = False
     """Whether the weights have it, and no input is negative."""
     has_small_pairs: bool = False
-    """Whether no two neighbouring inputs add up to more than `LARGEST_PAIR`, either way."""
-
-
-LARGEST_PAIR = 128
+    """Whether the weights have them, and the inputs are unsigned."""
 
 
 class Dot:
@@ -115,11 +112,11 @@ class Avx2ByteDot(Dot):
         return partial + _widen_pairs(_multiply_pairs(magnitude, flipped))
 
 
-class Avx2SmallPairDot(_UnsignedDot):
-    """A pair reaches at most 255 * 128. That saves a third of the multiplier's work on signs."""
+class Avx2SmallPairDot(Dot):
+    """A pair reaches at most 255 * 128. That saves the third of the multiplier's work that goes to signs."""
 
     def step(self, partial: Value, weights: tuple[Value, ...], inputs: Value) -> Value:
-        return _in_order(partial + _widen_pairs(_multiply_pairs(weights[0], inputs)))
+        return _in_order(partial + _widen_pairs(_multiply_pairs(inputs, weights[0])))
 
 
 def avx2_dot(operands: Operands) -> Dot:
@@ -128,7 +125,7 @@ def avx2_dot(operands: Operands) -> Dot:
     return (Avx2NibbleDot if fits_16_bits else wide)(operands)
 
 
-def halves(values: Value, width: int) -> tuple[Value, Value]:
+def _halves(values: Value, width: int) -> tuple[Value, Value]:
     """The signed low and high `width` bits of each lane."""
     return (values << width).shift_right_signed(width), values.shift_right_signed(width)
 
@@ -137,9 +134,9 @@ class PortableDot(Dot):
     """16-bit multiplies, which every vector unit has. A pair reaches at most 2 * 128 * 127."""
 
     def prepare(self, codes: Value) -> tuple[Value, ...]:
-        return halves(super().prepare(codes)[0].view(I16), 8)
+        return _halves(super().prepare(codes)[0].view(I16), 8)
 
     def step(self, partial: Value, weights: tuple[Value, ...], inputs: Value) -> Value:
-        even, odd = halves(inputs.view(I16), 8)
-        low, high = halves((weights[0] * even + weights[1] * odd).view(I32), 16)
+        even, odd = _halves(inputs.view(I16), 8)
+        low, high = _halves((weights[0] * even + weights[1] * odd).view(I32), 16)
         return partial + (low + high)

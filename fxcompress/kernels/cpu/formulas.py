@@ -11,9 +11,8 @@ from fxcompress.kernels.formulas import Formula
 Reader = Callable[[Value, Value | None], Value]
 """A vector of one operand from a column on. Lanes past the count may hold anything."""
 
-_ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0)
-"""With `_ERF_RATE`, formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
-_ERF_RATE = 0.3275911
+_ERF = (0.0000430638, 0.0002765672, 0.0001520143, 0.0092705272, 0.0422820123, 0.0705230784, 1)
+"""Formula 7.1.28 of Abramowitz and Stegun. In float32 it is within 2e-6."""
 _TANH_SERIES = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1)
 _TANH_SERIES_END = 0.25
 
@@ -43,8 +42,10 @@ def _tanh(x: Value) -> Value:
 
 
 def _erf(x: Value) -> Value:
-    factor = (_one(x) / _magnitude(x).multiply_add(_ERF_RATE, 1)).polynomial(_ERF)
-    return _signed_like(_one(x) - factor * exponential(x * x * -1), x)
+    power = (_one(x) * 6).min(_magnitude(x)).polynomial(_ERF)
+    for _ in range(4):
+        power *= power
+    return _signed_like(_one(x) - _one(x) / power, x)
 
 
 def _keeping_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:

@@ -37,12 +37,7 @@ _pack_pointers = struct.Struct(f"{len(POINTERS)}Q").pack
 
 
 def linear_variant(
-    target: Target,
-    format: WeightFormat,
-    activations: ActivationFormat,
-    dtype: torch.dtype,
-    tokens: int,
-    moves_excess: bool = True,
+    target: Target, format: WeightFormat, activations: ActivationFormat, dtype: torch.dtype, tokens: int
 ) -> LinearVariant:
     weight = WeightCoding.of(format)
     grouped = activations.group is not None and activations.group < format.columns
@@ -54,8 +49,6 @@ def linear_variant(
     variant = LinearVariant(target, weight, inputs, dtype, None)
     if 0 < tokens <= variant.tile.tokens:
         return variant._replace(lone_tile=tokens)
-    if moves_excess and is_integer and format.symmetric and target.gains_from_small_pairs(variant.operands):
-        variant = variant._replace(inputs=inputs._replace(has_small_pairs=True, has_sums=True))
     has_whole_chunks = segment % CHUNK == layout_of(format).depth % CHUNK == 0
     return (
         variant._replace(weight=weight._replace(chunk=CHUNK))
@@ -65,7 +58,7 @@ def linear_variant(
 
 
 def most_staged_tokens(variant: LinearVariant, format: WeightFormat) -> int:
-    return max(_STAGED_BYTES // variant.inputs.busy_bytes_per_token(layout_of(format).depth), _SMALLEST_BATCH)
+    return max(_STAGED_BYTES // variant.inputs.bytes_per_token(layout_of(format).depth), _SMALLEST_BATCH)
 
 
 def schedule_for(variant: LinearVariant, format: WeightFormat, tokens: int, threads: int, groups: int = 1) -> Schedule:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from fxcompress.formats.headroom import HEADROOM
 from fxcompress.formats.tiles import LINE, PANEL
 from fxcompress.kernels.cpu.activations import RUN, InputCoding, InputTile, stage_token
 from fxcompress.kernels.cpu.dot import Operands
@@ -50,12 +51,12 @@ class LinearVariant(NamedTuple):
 
     @property
     def operands(self) -> Operands:
-        return Operands(self.weight.bits, self.inputs.limit, has_small_pairs=self.inputs.has_small_pairs)
+        return Operands(self.weight.bits, self.inputs.limit, has_small_pairs=self.inputs.is_unsigned)
 
     @property
     def looks_for_headroom(self) -> bool:
         is_arithmetic_bound = self.inputs.integer and self.weight.symmetric and not self.lone_tile
-        return is_arithmetic_bound and self.target.gains_from_headroom(self.operands)
+        return is_arithmetic_bound and not self.inputs.is_unsigned and self.target.gains_from_headroom(self.operands)
 
     @property
     def tile(self) -> Tile:
@@ -87,6 +88,7 @@ class Products:
     """Multiplies the tokens at `staged` by a range of weight rows."""
 
     staged: Pointer
+    first_sums: Pointer | None = None
 
     def __init__(self, code: Code, variant: LinearVariant, arguments: Mapping[str, Value]) -> None:
         self.code, self.variant, self.arguments = code, variant, arguments
@@ -102,10 +104,22 @@ class Products:
     def finish(self, token: Value, row: Value, values: Value, count: Value | None) -> None:
         self.out.store(token * self.weight.rows + row, values, count)
 
+    def start_block(self, panels: list[Value]) -> None:
+        """Before the tiles that read these panels."""
+
+    def multiply_tile(
+        self, panels: list[Value], inputs: InputTile, height: int, lookahead: Lookahead | None, has_headroom: bool
+    ) -> None:
+        target = self.variant.target
+        dot = target.dot(self.variant.operands._replace(has_headroom=has_headroom))
+        TileProduct(
+            self.code, target, self.weight, panels, inputs, height, self.results, lookahead, dot, self.first_sums
+        ).emit()
+
     def multiply(self, first_token: Value, count: Value, first_row: Value, end_row: Value, signs: Value) -> None:
         """`signs` is negative if a staged code is."""
         looks = self.variant.looks_for_headroom
-        self._has_headroom = (signs >= 0) & (self.weight.headroom.load() > 0) if looks else None
+        self._has_headroom = (signs >= 0) & self.weight.headroom.load().equals(HEADROOM) if looks else None
         with self.code.loop(first_row & -PANEL, end_row, self.block_rows) as block:
             self._block(block, first_token, count, (first_row.max(block), end_row.min(block + self.block_rows)))
 
@@ -125,9 +139,10 @@ class Products:
             )
 
     def _block(self, block: Value, batch: Value, count: Value, wanted: tuple[Value, Value]) -> None:
-        code, weight, lone_tile, target = self.code, self.weight, self.variant.lone_tile, self.variant.target
+        code, weight, lone_tile = self.code, self.weight, self.variant.lone_tile
         # A ragged last block repeats the last panel, and the epilogue drops those results.
         panels = [(block + row).min((weight.rows - 1) & -PANEL) for row in range(0, self.block_rows, PANEL)]
+        self.start_block(panels)
         tiles = ((count + (self.height - 1)) // self.height).max(TILES_PER_FETCH)
         stride = code.index(LINE * len(panels)) // tiles
         share = weight.panel_bytes // LINE * stride
@@ -140,11 +155,7 @@ class Products:
             lookahead = None if lone_tile else Lookahead(next_block + offset // self.height * share, stride)
             for height, has_headroom, applies in self._cases(tokens):
                 with code.when(applies):
-                    inputs, dot = (
-                        self._inputs(offset, height),
-                        target.dot(self.variant.operands._replace(has_headroom=has_headroom)),
-                    )
-                    TileProduct(code, target, weight, panels, inputs, height, self.results, lookahead, dot).emit()
+                    self.multiply_tile(panels, self._inputs(offset, height), height, lookahead, has_headroom)
             self._epilogue(self._inputs(offset, tokens), tokens, batch + offset, block, *wanted)
 
     def _epilogue(

@@ -11,7 +11,7 @@ from fxcompress.formats.bit_fields import QUAD
 from fxcompress.formats.quantized import ceil_div
 from fxcompress.formats.tiles import LINE, PANEL, whole_words
 from fxcompress.kernels.cpu.activations import RUN, InputTile
-from fxcompress.kernels.cpu.dot import Dot, Operands
+from fxcompress.kernels.cpu.dot import Dot
 from fxcompress.kernels.cpu.targets import Target
 from fxcompress.kernels.cpu.vector import F32, I32, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import PackedWeight
@@ -54,6 +54,8 @@ class TileProduct:
     lookahead: Lookahead | None
     """None where this is the only tile, so that it streams the weights once."""
     dot: Dot
+    first_sums: Pointer | None = None
+    """Where the sums start, for each segment and row, if that does not depend on the token."""
 
     def __post_init__(self) -> None:
         self._lanes = self.target.lanes
@@ -107,6 +109,10 @@ class TileProduct:
             for token, vector in self._cells:
                 has_sums = self.inputs.coding.has_sums
                 initial = zeros[vector] * (self.inputs.negated_sum(token, start).load() if has_sums else 0)
+                if self.first_sums:
+                    initial = (
+                        self.first_sums + (start // self.inputs.coding.segment * len(zeros) + vector) * lanes
+                    ).load(lanes)
                 for chain in range(self._chains):
                     totals[token, vector, chain] = Variable(code.constant(0, I32, lanes) if chain else initial)
             with self._columns(start, coding.chunk) as column:
@@ -116,7 +122,7 @@ class TileProduct:
                 for step, quads in enumerate(zip(*by_vector, strict=True)):
                     weights = [dot.prepare(quad) for quad in quads]
                     for token in range(self.tokens):
-                        inputs = (run + self._place(token, QUAD * step)).cast(I32).load().splat(lanes)
+                        inputs = (run + self.inputs.place(token, QUAD * step)).cast(I32).load().splat(lanes)
                         for vector, prepared in enumerate(weights):
                             key = token, vector, step % self._chains
                             partials[key] = dot.step(partials[key], prepared, inputs)
@@ -130,25 +136,6 @@ class TileProduct:
                 sums[token, vector].value = products.multiply_add(scales[vector], sums[token, vector].value)
         for cell in self._cells:
             self._result(*cell).store(sums[cell].value)
-        if self.inputs.coding.has_small_pairs:
-            self._add_excess()
-
-    def _add_excess(self) -> None:
-        dot, lanes = self.target.dot(Operands(self.weight.coding.bits)), self._lanes
-        scales = [grid(self.code.index(0), lanes)[0] for grid in self._grids]
-        with self.inputs.excess.quads() as (token, column, quad):
-            for vector, (grid, codes) in enumerate(zip(self._grids, self._codes, strict=True)):
-                weights = dot.prepare((codes + self.weight.line_offset(column)).cast(I32).load(lanes))
-                product = dot.step(self.code.constant(0, I32, lanes), weights, quad.splat(lanes)).to(F32)
-                if self.inputs.coding.grouped:
-                    product *= self.inputs.scale(token, column).load()
-                scale = grid(column, lanes)[0] if self.weight.coding.group else scales[vector]
-                result = self._result(token, vector)
-                result.store(product.multiply_add(scale, result.load(lanes)))
-
-    def _place(self, token: int, column: int) -> int:
-        """Of an input, from the start of a run."""
-        return (column // RUN * self.tokens + token) * RUN + column % RUN
 
     def _joined(self, totals: dict[tuple[int, int, int], Variable], token: int, vector: int) -> Value:
         first, *rest = (totals[token, vector, chain].value for chain in range(self._chains))
@@ -166,7 +153,7 @@ class TileProduct:
                 for step, codes in enumerate(zip(*by_vector, strict=True)):
                     weights = [self.weight.dequantized(each, *grid) for each, grid in zip(codes, grids, strict=True)]
                     for token in range(self.tokens):
-                        inputs = (run + self._place(token, step)).load().splat(lanes)
+                        inputs = (run + self.inputs.place(token, step)).load().splat(lanes)
                         for vector, values in enumerate(weights):
                             total = totals[token, vector, step % self._chains]
                             total.value = values.multiply_add(inputs, total.value)

@@ -8,7 +8,9 @@ import torch
 from torch.fx import Node
 
 from fxcompress import kernels
+from fxcompress.formats.headroom import SMALL_PAIRS
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
+from fxcompress.formats.tiles import room_of
 from fxcompress.graph.nodes import arguments, base_of, fake, is_stable, op_of, operands
 from fxcompress.graph.patterns import OpCall, call, var
 from fxcompress.graph.prediction import fake_of, is_one, long_axes, same_size, same_sizes, static_size
@@ -32,7 +34,9 @@ def split_linear(node: Node, x: Node, weight: Node, bias: Node | None, format: s
     if fake(x).ndim > 4 or not all(map(is_stable, (node, *node.all_input_nodes))):
         return Skip("its input has more than four axes, or one of its tensors is written to")
     settings = WeightFormat.parse(format), ActivationFormat.parse(activations), fake(x).dtype
-    return call(fused.Product(*settings), call(fused.Round(*settings), weight, x), weight, bias)
+    packed = getattr(node.graph.owning_module, str(weight.target), None) if weight.op == "get_attr" else None
+    kinds = *settings, COPY, packed is not None and packed.is_cpu and room_of(packed, settings[0]) == SMALL_PAIRS
+    return call(fused.Product(*kinds), call(fused.Round(*kinds), weight, x), weight, bias)
 
 
 def _uncopied(node: Any) -> Any:

@@ -104,6 +104,8 @@ class Quantizer:
 
     def recipe(self, candidate: Candidate) -> Recipe:
         recipe = candidate.step.recipe(candidate.format, self.has_data)
+        if self.device == CPU and "linear" in candidate.ops:
+            recipe = recipe._replace(wants_small_pairs=host_target().gains_from_small_pairs(Operands(8)))
         if not candidate.has_one_input or candidate.step.bias_correction is False:
             return recipe._replace(corrects_bias=False)
         return recipe._replace(wants_headroom=self.device == CPU and host_target().gains_from_headroom(Operands(8)))

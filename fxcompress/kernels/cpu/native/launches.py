@@ -20,7 +20,7 @@ from fxcompress.kernels.cpu.jit import Kernel, float_bits
 from fxcompress.kernels.cpu.linear import TASK_PRODUCTS, linear_variant, most_staged_tokens
 from fxcompress.kernels.cpu.linear_kernel import LinearVariant
 from fxcompress.kernels.cpu.native.planning import Argument, Buffer, Schedule, broadcast_strides
-from fxcompress.kernels.cpu.product_kernel import generate_product
+from fxcompress.kernels.cpu.product_kernel import generate_product, scratch_bytes, with_unsigned_inputs
 from fxcompress.kernels.cpu.rows_kernel import Reading, generate_round, generate_rows
 from fxcompress.kernels.cpu.targets import Target, host_target
 from fxcompress.kernels.cpu.vector import Code
@@ -111,7 +111,9 @@ def _append(schedule: Schedule, make: Maker, part: fused.Append, past: Buffer, *
 
 @functools.lru_cache(maxsize=8192)
 def _variant(part: fused.Round | fused.Product, tokens: int, target: Target) -> LinearVariant:
-    return linear_variant(target, part.format, part.activations, part.dtype, tokens)
+    return with_unsigned_inputs(
+        linear_variant(target, part.format, part.activations, part.dtype, tokens), part.has_small_pairs
+    )
 
 
 def _staged_sizes(variant: LinearVariant, part: fused.Round | fused.Product, tokens: int) -> tuple[int, int]:
@@ -186,7 +188,8 @@ def _product(
     ahead = weight if token_parts == 1 else None, blocks // row_parts * block_rows // PANEL * layout.panel_bytes
     kernel = _kernel(target, generate_product, variant, part.formula, dtypes)
     arguments += *weight_arguments(format), *others
-    schedule.launch(kernel, token_parts * row_parts, out, arguments, ahead=ahead if ahead[0] else (None, 0))
+    room = scratch_bytes(variant, layout.depth)
+    schedule.launch(kernel, token_parts * row_parts, out, arguments, room, ahead if ahead[0] else (None, 0))
     return out
 
 
@@ -225,7 +228,7 @@ def _attend(
     variant = AttentionVariant(
         host_target(), query.view.dtype, tile, max(32, tile), size, value_size, types[0], types[1], together
     )
-    kernel, scratch_bytes = attention_kernel(DenseOneQuery if is_lone else Dense, variant)
+    kernel, room = attention_kernel(DenseOneQuery if is_lone else Dense, variant)
     rows = ceil_div(queries, tile)
     items = batch * heads * rows
     claim = max(1, ceil_div(items, schedule.threads * (1 if is_lone else 4 * _TASKS_PER_THREAD)))
@@ -242,7 +245,7 @@ def _attend(
     arguments += heads // key_heads, queries, key.length(2), -_FAR, 0 if part.is_causal else _FAR, scale
     for each in (query, key, value, *masks, by_head):
         arguments += each, *(each.strides()[:3] if each else [0] * 3), 1
-    schedule.launch(kernel, ceil_div(items, claim), out, arguments, scratch_bytes)
+    schedule.launch(kernel, ceil_div(items, claim), out, arguments, room)
     return out
 
 
