@@ -16,6 +16,7 @@ from fxcompress.graph.tracing import TRACING
 from fxcompress.passes.fusion.fuse import fuse, runnable
 
 _REMEMBERED_KINDS = 256
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 _kind_of = operator.attrgetter("dtype", "ndim", "device")
 
 
@@ -25,6 +26,14 @@ def _fused_or_plain(program: Program) -> Program:
     except Exception as error:  # such as a loaded op that has no shape function
         warnings.warn(f"A graph could not be fused, so its ops run one by one: {error}", FusionWarning, stacklevel=2)
         return program
+
+
+def can_run_fused(call: Call, device: torch.device) -> bool:
+    """Fused kernels take bare addresses, so nothing that traces or wraps torch's ops would see them."""
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    is_plain = {*map(type, call.leaves)} <= _PLAIN and not torch._C._len_torch_dispatch_stack()
+    return is_plain or (device != CPU and not torch.compiler.is_compiling())
 
 
 class Dispatch:

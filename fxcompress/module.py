@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fxcompress.dispatch import Dispatch
+from fxcompress.dispatch import Dispatch, can_run_fused
 from fxcompress.errors import CaptureError, GenerationError
 from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Batch, Call, Parameters
@@ -96,7 +96,7 @@ class CompiledModule(nn.Module):
             program, runner = torch.compiler.disable(self.program_for)(call), None
         else:
             program, runner = self.program_for(call), self._replays.run if self._replays else None
-            program = self._dispatch.fused(program) if self._fuses else program
+            program = self._dispatch.fused(program) if self._fuses and can_run_fused(call, self.device) else program
         with torch.no_grad():
             if not torch.is_autocast_enabled(self.device.type):
                 return program(call, runner)

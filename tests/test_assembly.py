@@ -11,15 +11,20 @@ from fxcompress.kernels.cpu.attention_kernels import Backward, Forward, OneQuery
 from fxcompress.kernels.cpu.attention_tiles import AttentionVariant
 from fxcompress.kernels.cpu.convolution import convolution_variant
 from fxcompress.kernels.cpu.convolution_kernel import generate_convolution
+from fxcompress.kernels.cpu.dense_attention import Dense
 from fxcompress.kernels.cpu.embedding import generate_embedding
 from fxcompress.kernels.cpu.groupwise_kernel import GroupwiseKernel
 from fxcompress.kernels.cpu.jit import assembly
 from fxcompress.kernels.cpu.linear import linear_variant
 from fxcompress.kernels.cpu.linear_kernel import generate_linear
+from fxcompress.kernels.cpu.native.runner import generate_runner
+from fxcompress.kernels.cpu.product_kernel import generate_product, with_unsigned_inputs
 from fxcompress.kernels.cpu.pruned import pruned_variant
 from fxcompress.kernels.cpu.pruned_kernel import generate_pruned
+from fxcompress.kernels.cpu.rows_kernel import Reading, generate_round
 from fxcompress.kernels.cpu.targets import TARGETS, host_target
 from fxcompress.kernels.cpu.vector import Code
+from fxcompress.kernels.formulas import Draft
 from fxcompress.kernels.groupwise_call import Job, Scheme
 from fxcompress.kernels.pruned_call import Formats
 
@@ -97,3 +102,21 @@ def test_an_unknown_target_is_an_error(monkeypatch):
     monkeypatch.setenv("FXCOMPRESS_CPU", "avx3")
     with pytest.raises(ValueError, match=r"runs only: .*portable"):
         host_target.__wrapped__()
+
+
+@pytest.mark.parametrize(("name", "architecture", "integer", "real", "absent"), CASES)
+def test_fused_parts_are_vector_code_and_call_no_runtime(name, architecture, integer, real, absent):
+    target, draft, half = TARGETS[name], Draft(), torch.float16
+    x = draft.read(0).apply("erf").apply("tanh").apply("sigmoid").apply("max", draft.read(1))
+    pointwise, by_rows = draft.finish(x), draft.finish(x.apply("mean").rsqrt() * draft.read(1, "turned"))
+    plain = linear_variant(target, WeightFormat.parse("64x64 int4/32"), ActivationFormat(True), half, 100)
+    variant, reading = with_unsigned_inputs(plain, False), Reading(by_rows, (half, half), (False, False), False)
+    for code, wanted in (
+        (generate_product(variant, pointwise, (half, half)), integer),
+        (generate_round(reading, variant), real),
+        (Dense(AttentionVariant(target, half, 16, 32, 32, 32, None, torch.bool)).code, real),
+    ):
+        listing = assembly(code, target, f"{architecture}-linux-gnu")
+        assert re.search(wanted, listing)
+        assert not re.search(f"{absent}|{CALL}", listing)
+    assert re.search("lock|ldadd|ldx|ldax", assembly(generate_runner(target), target, f"{architecture}-linux-gnu"))

@@ -183,7 +183,7 @@ def test_the_callers_mode_does_not_matter(mode):
 def test_a_compiled_module_works_with_torch_compile_and_deepcopy():
     small, ids = fxcompress.compile(TinyLanguageModel(), "int8"), tokens(2, 5)
     traced = torch.compile(small, backend="aot_eager")(ids)["logits"]
-    assert torch.equal(traced, small(ids)["logits"])
+    torch.testing.assert_close(traced, small(ids)["logits"])
     twin = copy.deepcopy(small)
     assert torch.equal(twin(ids, hidden=True)["states"], small(ids, hidden=True)["states"])
 

@@ -56,8 +56,17 @@ def test_a_longer_position_table_reaches_the_tokenizer_and_the_bench(run, tmp_pa
 
 def test_inspect_prints_each_pass(run):
     printed = run("inspect", FACTORY)
-    assert re.findall(r"== (\w+)", printed) == ["capture", "normalize", "custom", "prune", "attention", "quantize"]
-    assert printed.count("aten.linear(") == printed.count("fxcompress.quantized_linear(") == 3
+    assert re.findall(r"== (\w+)", printed) == [
+        "capture",
+        "normalize",
+        "custom",
+        "prune",
+        "attention",
+        "quantize",
+        "simplify",
+        "fuse",
+    ]
+    assert [*map(printed.count, ("aten.linear(", "fxcompress.quantized_linear(", "fused.product["))] == [3] * 3
 
 
 def test_the_tool_shows_a_diff_of_one_module_and_pass(run):

@@ -141,8 +141,8 @@ def test_tuning_keeps_the_result_and_records_a_choice_for_each_shape_of_layer(mo
     monkeypatch.setattr(timing, "seconds_per_call", lambda *_: 1.0)
     x = torch.randn(2, 64).half().cuda()
     small = fxcompress.compile(nn.Sequential(mlp(), mlp()).half().cuda(), "int4", example_inputs=x)
-    expected = small(x)
-    assert torch.equal(small.tune(x), expected)
+    expected = small.use_fusion(False)(x)
+    assert torch.equal(small.use_fusion().tune(x), expected)
     assert len(list(Path(os.environ["TRITON_CACHE_DIR"]).glob(f"*/{tuning._FILE}"))) == 2
 
 

@@ -11,6 +11,7 @@ from helpers import NO_PLAN, WEIGHT_ONLY, Function, mlp, relative_error, slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxcompress
 from fxcompress.graph.structure import Flattened
@@ -174,6 +175,14 @@ def test_new_weights_are_used(assign):
     small(x)
     small.load_state_dict(other.state_dict(), assign=assign)
     assert torch.equal(small.share_memory()(x), other(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_tracers_see_the_ops():
+    small, (x, other) = fxcompress.compile(mlp(), WEIGHT_ONLY), torch.randn(2, 3, 64)
+    small(x)
+    for traced in (make_fx(small)(x), torch.jit.trace(lambda x: small(x), x), torch.vmap(lambda x: small(x[None])[0])):
+        torch.testing.assert_close(traced(other), small(other))
 
 
 def test_an_edited_graph_is_fused_again():

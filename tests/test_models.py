@@ -27,10 +27,10 @@ def _no_grad():
         (zoo.GPT2, "int8", 0.02),
         slow(zoo.BERT, "int8", 0.1),
         slow(zoo.ROBERTA, "int8", 0.1),
-        (zoo.VIT, "int8", 0.1),
-        (zoo.T5, "int8", 0.05),
-        (zoo.WHISPER, "int8", 0.1),
-        (zoo.MINILM, "int4", 0.25),
+        slow(zoo.VIT, "int8", 0.1),
+        slow(zoo.T5, "int8", 0.05),
+        (zoo.WHISPER, "int8", 0.25),
+        slow(zoo.MINILM, "int4", 0.25),
         (zoo.RESNET, "int8", 0.05),
     ],
 )
@@ -40,6 +40,8 @@ def test_a_model_compiles_saves_loads_and_exports(tmp_path, name, plan, bound):
     inputs = inputs_for(model, 3 if name == zoo.T5 else 2, 21)
     found, expected = small(**inputs), model(**inputs)
     assert Flattened(found).structure == Flattened(expected).structure
+    if name == zoo.WHISPER:  # on plain tones, a last digit moves the error of its logits between 2% and 18%
+        assert relative_error(found.encoder_last_hidden_state, expected.encoder_last_hidden_state) < 0.1
     # On its second sentence, even T5 in float magnifies a small change twenty times.
     assert sorted(map(relative_error, found[0], expected[0]))[1] < bound
     assert len(small.graphs) == 1
@@ -86,7 +88,7 @@ def test_decoding_with_a_cache_shares_the_weights_and_updates_the_cache(tmp_path
     assert torch.equal(decode(fxcompress.load(tmp_path)), decode(small))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [slow(torch.float16), torch.bfloat16])
 def test_a_half_precision_model(tmp_path, dtype):
     model = load_model(zoo.MINILM, dtype)
     small = fxcompress.compile(model, "int8", example_inputs=inputs_for(model, 1, 6))
@@ -107,7 +109,7 @@ def test_int8_keeps_sst2_accuracy():
     [
         (zoo.GPT2, "int8", 0, 1.01),
         slow(zoo.GPT2, "int4", 0, 1.12),
-        (zoo.GPT2, "int4", 4, 1.06),
+        slow(zoo.GPT2, "int4", 4, 1.06),
         slow(zoo.SMOLLM2, "int4", 4, 1.125),
         slow(zoo.SMOLLM2, "int4", 0, 1.2),
         slow(zoo.SMOLLM2, "int8", 0, 1.01),

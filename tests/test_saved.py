@@ -83,12 +83,13 @@ def test_a_new_process_needs_no_source_and_no_extras(tmp_path):
     small = fxcompress.compile(model, "int8", example_inputs=torch.ones(2, 64))
     fxcompress.save(small, tmp_path)
     program = (
-        "import sys, torch, fxcompress; scores = fxcompress.load('.')(torch.ones(3, 64));"
-        "extras = {'transformers', 'triton', 'onnx'} & set(sys.modules);"
-        "print(type(scores).__name__, scores.logits.sum().item(), extras)"
+        "import sys; sys.modules.update(dict.fromkeys(['transformers', 'triton', 'onnx']));"  # importing them now fails
+        "import torch, fxcompress; scores = fxcompress.load('.')(torch.ones(3, 64));"
+        "print(type(scores).__name__, scores.logits.sum().item())"
     )
     printed = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert printed.stdout == f"Scores {small(torch.ones(3, 64)).logits.sum().item()} set()\n"
+    assert printed.stdout == f"Scores {small(torch.ones(3, 64)).logits.sum().item()}\n"
+    assert "FusionWarning" not in printed.stderr
 
 
 def test_odd_graphs_and_names_round_trip(tmp_path):

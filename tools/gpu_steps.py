@@ -187,7 +187,8 @@ def decode(sizes: Sizes) -> Result:
     start = time.perf_counter()
     small = fxcompress.compile(model, fxcompress.Quantize(bits=4, group=128), example_inputs=inputs)
     compiling = time.perf_counter() - start
-    expected = small.tune(*inputs)
+    small.tune(*inputs)
+    expected = small(*inputs)
     likeness = float(F.cosine_similarity(expected.float(), model(*inputs).float()))
     require(likeness > 0.5, f"the logits have a cosine of {likeness:.2f} to the original's")
     ours, theirs = (

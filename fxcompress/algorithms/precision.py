@@ -53,7 +53,9 @@ _PER_TOKEN_SHARE = 0.7
 """Groups cost little time and float activations a lot, so the step up to groups comes before the tolerance is used."""
 _HEADROOM_TOLERANCES = 1.75
 """The whole error, in tolerances, up to which a layer keeps the coarser grid that gives it headroom."""
-_SMALL_PAIR_TOLERANCES = 1.25
+_SMALL_PAIR_TOLERANCES, _SMALL_PAIR_COST = 1.25, 1.7
+"""The same for small pairs, and the factor by which they may raise the error of the weights alone."""
+_PAIR_TRIALS: tuple[GridSearch, ...] = "span", "paired"
 _ACTIVATION_GROUP = 64
 _STATIC_SHARES = {8: (1.0,), 4: (1.0, 0.7, 0.5, 0.35, 0.25)}
 """Of the largest value seen. At 8 bits, clipping a rare giant would risk more than it gains."""
@@ -218,6 +220,14 @@ def _keeps_headroom(format: WeightFormat, recipe: Recipe, evidence: Evidence) ->
     return is_wanted and evidence.rows is not None and bool((evidence.rows >= 0).all())
 
 
+def _pairs_cost_little(weight: Tensor, format: WeightFormat, balance: Balance | None) -> bool:
+    """Not so for weights that fill their range evenly, or that lie on a grid already."""
+    rows = measured(weight).float() / (balance.gain if balance else 1)
+    small = dataclasses.replace(format, rows=len(rows), balanced=False)
+    plain, paired = ((round_to_nearest(rows, small, search=each).dequantize() - rows).norm() for each in _PAIR_TRIALS)
+    return bool(paired <= _SMALL_PAIR_COST * plain)
+
+
 def _balance(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Evidence) -> Balance | None:
     strengths = STRENGTHS[recipe.scaling]
     options = [
@@ -246,7 +256,8 @@ def quantize_layer(weight: Tensor, format: WeightFormat, recipe: Recipe, evidenc
     recipe = recipe._replace(wants_headroom=False)
     if recipe.wants_small_pairs and _can_widen(format, recipe):
         choice = _quantize(weight, format, recipe, evidence)
-        if choice.activations.quantized and choice.error <= _SMALL_PAIR_TOLERANCES * recipe.tolerance:
+        is_good = choice.activations.quantized and choice.error <= _SMALL_PAIR_TOLERANCES * recipe.tolerance
+        if is_good or "small pairs" not in choice.methods:
             return choice
     return _quantize(weight, format, recipe._replace(wants_small_pairs=False), evidence)
 
@@ -261,7 +272,7 @@ def _quantize(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Ev
     methods: list[str] = [] if search == "span" else [search]
     if _keeps_headroom(format, recipe, evidence):
         search, methods = "roomy", ["headroom"]
-    elif recipe.wants_small_pairs and _can_widen(format, recipe):
+    elif recipe.wants_small_pairs and _can_widen(format, recipe) and _pairs_cost_little(weight, format, balance):
         search, methods = "paired", ["small pairs"]
     if recipe.uses_gptq and hessian is not None:
         quantized, methods = gptq(weight, format, hessian, balance, search, evidence.keeps_zeros), ["gptq", *methods]

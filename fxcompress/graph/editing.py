@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from fxcompress.graph.constants import Constant, Constants
-from fxcompress.graph.nodes import fake, is_pure, module_of, op_name
+from fxcompress.graph.nodes import fake, module_of, op_name
 from fxcompress.graph.patterns import OpCall
 from fxcompress.graph.prediction import Predictions, Size, predict, size_as_call
 
@@ -99,7 +99,7 @@ class Editor:
             node = pending.pop()
             inputs = node.all_input_nodes
             self.graph.erase_node(node)
-            pending += [each for each in inputs if not each.users and (each.op == "get_attr" or is_pure(each))]
+            pending += [each for each in inputs if not each.users and not each.is_impure()]
 
     def finish(self) -> None:
         used = {node.target for node in self.graph.find_nodes(op="get_attr")}

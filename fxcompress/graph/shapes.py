@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -17,6 +16,8 @@ from fxcompress.graph.tracing import size_oblivious
 
 
 def _symbol(environment: ShapeEnv, name: str, hint: int) -> Any:
+    from torch._dynamo.source import ConstantSource  # it takes a second to import
+
     symbol = environment.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
     return environment.create_symintnode(symbol, hint=hint)
 

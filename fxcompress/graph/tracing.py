@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -75,7 +76,7 @@ def size_oblivious() -> Any:
 
 def _attention_with_plain_flag(*args: Any, is_causal: Any = False, **kwargs: Any) -> Tensor:
     """Models pass `length > 1 and ...`, which can be a symbol here, and torch takes only a bool."""
-    return _attention(*args, **kwargs, **{"is_causal": True} if is_causal else {})
+    return _attention(*args, **(kwargs | {"is_causal": True} if is_causal else kwargs))
 
 
 def export_dynamic(module: nn.Module, tensors: Sequence[Tensor]) -> torch.export.ExportedProgram:
@@ -83,7 +84,8 @@ def export_dynamic(module: nn.Module, tensors: Sequence[Tensor]) -> torch.export
     axes = tuple({axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in tensors)
     # On failure export prints the whole partial graph, which would bury our message.
     plain_flag = mock.patch.object(F, "scaled_dot_product_attention", _attention_with_plain_flag)
-    with size_oblivious(), plain_flag, contextlib.redirect_stderr(io.StringIO()):
+    quiet = mock.patch.object(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True)
+    with size_oblivious(), plain_flag, quiet, contextlib.redirect_stderr(io.StringIO()):
         return torch.export.export(module, copies(tensors), dynamic_shapes=(axes,) if axes else None, strict=False)
 
 

@@ -1,5 +1,6 @@
 """Arithmetic on the rows of tensors, as data. Kernel generators put it before, after or in place of their own work."""
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -117,7 +118,8 @@ class Draft:
 
     def apply(self, op: str, *operands: Symbol | float) -> Symbol:
         symbols = [
-            each if isinstance(each, Symbol) else self._add(Term("number", (), float(each))) for each in operands
+            each if isinstance(each, Symbol) else self._add(Term("number", (), ctypes.c_float(each).value))
+            for each in operands
         ]
         return self._add(Term(op, tuple(each.position for each in symbols)))
 

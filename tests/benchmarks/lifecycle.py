@@ -52,7 +52,7 @@ def compile_stage(folder, name, plan):
         parameter.sum()  # a mapped file counts as memory only once it is read
     small, growth = peak_growth(lambda: timed("compile", fxcompress.compile, model, plan, example_inputs=INPUTS))
     figures["memory"] = (size + growth) / size
-    timed("save", fxcompress.save, small, folder)
+    timed("save", fxcompress.save, small, folder, generation=False)
 
 
 def calibrate_stage(name, count):

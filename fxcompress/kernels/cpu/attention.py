@@ -32,9 +32,9 @@ Generator = Callable[[AttentionVariant], Tiles]
 def attention_variant(call: AttentionCall) -> AttentionVariant:
     width = math.gcd(call.block, _LARGEST_TILE)
     height = SMALLEST_TILE if call.query.shape[2] <= SMALLEST_TILE else width
-    masks = (None if mask is None else mask.dtype for mask in (call.padding, call.bias))
+    padding, bias = (None if mask is None else mask.dtype for mask in (call.padding, call.bias))
     sizes = call.query.shape[3], call.value.shape[3]
-    return AttentionVariant(host_target(), call.query.dtype, height, width, *sizes, *masks)
+    return AttentionVariant(host_target(), call.query.dtype, height, width, *sizes, padding, bias)
 
 
 @functools.cache

@@ -66,8 +66,8 @@ class OneQuery(Forward):
         queries, scores = self.start(item, rows), self.matrix(rows, self.variant.width)
         peaks, totals = self.matrix(rows, lanes), self.matrix(rows, lanes)
         totals.clear(lanes)
-        for row in range(rows):
-            peaks.at(row).store(self.filled(-LARGEST))
+        for line in range(rows):
+            peaks.at(line).store(self.filled(-LARGEST))
         with self.live_tiles():
             bias = self.bias_tile(rows)
             with self.code.loop(0, rows) as row:

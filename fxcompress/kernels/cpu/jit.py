@@ -11,6 +11,10 @@ import torch
 from fxcompress.kernels.cpu.targets import Target
 from fxcompress.kernels.cpu.vector import Code
 
+_engines: list[llvm.ExecutionEngine] = []
+"""None is ever freed, not even the spare of two that threads made at once. Tables hold their bare addresses, and
+the garbage collector might free an engine's context before the engine."""
+
 
 def _optimized(code: Code, target: Target, triple: str) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     llvm.initialize_all_targets()
@@ -53,9 +57,9 @@ class Kernel:
     """Machine code for this machine."""
 
     def __init__(self, code: Code, target: Target) -> None:
-        self._engine = llvm.create_mcjit_compiler(*_optimized(code, target, llvm.get_process_triple()))
-        self._engine.finalize_object()
-        self.address = self._engine.get_function_address("kernel")
+        _engines.append(engine := llvm.create_mcjit_compiler(*_optimized(code, target, llvm.get_process_triple())))
+        engine.finalize_object()
+        self.address = engine.get_function_address("kernel")
         self._parallel_for = _parallel_for()
 
     def run(self, tasks: int, arguments: bytes) -> None:

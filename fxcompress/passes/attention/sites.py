@@ -95,7 +95,7 @@ def _before_copies(part: Any) -> Any:
     return part
 
 
-def _before_repeating(part: Any) -> Part | None:
+def before_repeating(part: Any) -> Part | None:
     """The key or value heads that were each copied for a group of query heads."""
     part = _before_copies(part)
     if op_of(part) == aten.repeat_interleave and fake(part).ndim == 4:
@@ -114,7 +114,7 @@ def _before_repeating(part: Any) -> Part | None:
 
 
 def _with_shared_heads(site: Site) -> Site:
-    key, value = _before_repeating(site.key), _before_repeating(site.value)
+    key, value = before_repeating(site.key), before_repeating(site.value)
     if key is None or value is None or not same_size(fake_of(key).shape[1], fake_of(value).shape[1]):
         return site
     return dataclasses.replace(site, key=key, value=value)

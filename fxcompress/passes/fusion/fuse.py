@@ -24,7 +24,7 @@ _HALVES = torch.float16, torch.bfloat16
 
 def fuse(program: Program) -> GraphModule:
     tensors, constants = attributes(program.module), Constants()
-    module = on_device(program.module, program.device, tensors)
+    module = on_device(program.module, CPU, tensors)  # where the shapes were traced
     predict_shapes(module, program.signature)
     # Parts round less often than torch does. In 16 bits, that alone would change what a float model generates.
     if any(each.dtype in _HALVES for each in tensors.values()) and not any(packed_uses(module.graph)):
@@ -48,6 +48,7 @@ def runnable(module: GraphModule, program: Program) -> Program:
         inputs = module.graph.find_nodes(op="placeholder")
         strided = [at for at, node in enumerate(inputs) if all(map(reads_any_strides, node.users))]
     else:
+        module = on_device(module, program.device, attributes(module))
         for node in filter(rules.part_of, module.graph.nodes):
             node.target = cuda_module("parts").on_cuda(node.target)
         module.recompile()

@@ -19,7 +19,7 @@ from fxcompress.graph.views import COPIES
 from fxcompress.kernels import fused
 from fxcompress.kernels.attention_call import LARGEST_HEAD, MASK_TYPES
 from fxcompress.kernels.formulas import COPY
-from fxcompress.passes.attention.sites import _before_repeating as before_repeating
+from fxcompress.passes.attention.sites import before_repeating
 from fxcompress.passes.fusion.arithmetic import has_float_rows
 
 aten = torch.ops.aten

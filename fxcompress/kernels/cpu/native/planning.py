@@ -138,5 +138,4 @@ class Schedule:
             self.table.extend([*header, *_encoded(ahead), step, *(n for each in arguments for n in _encoded(each))])
         self.threads = min(self.threads, max((launch.tasks for launch in self._launches), default=1))
         self.firsts, self.seconds = (operator.itemgetter(*side) for side in zip(*self._equal, strict=True))
-        self._kernels = {launch.kernel for launch in self._launches}  # of two made at once, the cache keeps only one
         del self._launches, self._temporaries

@@ -21,7 +21,7 @@ from fxcompress.kernels.cpu.native.rooms import grown
 from fxcompress.kernels.cpu.native.runner import run_table
 from fxcompress.kernels.cpu.targets import host_target
 
-_REMEMBERED_PLANS = 256
+_REMEMBERED_PLANS, _REMEMBERED_WORDS = 1024, 1 << 21
 _KEPT_ARENA = 64 << 20
 _LOOSE_SLOTS = 5
 _shape_of = operator.attrgetter("shape")
@@ -130,9 +130,10 @@ class Stretch:
         key += [(shape[0], shape[1], shape[3]) for shape in past_shapes]
         plan = self._plans.get(whole_key := tuple(key))
         if plan is None:
-            if len(self._plans) >= _REMEMBERED_PLANS:
+            plan = _Plan(self, inputs)
+            if len(self._plans) >= min(_REMEMBERED_PLANS, _REMEMBERED_WORDS // max(1, len(plan.table))):
                 self._plans.clear()
-            plan = self._plans[whole_key] = _Plan(self, inputs)
+            self._plans[whole_key] = plan
         results = [large_empty(*each) for each in plan.results]
         caches = self._grow(pasts, past_shapes, plan, loose_slots) if pasts else ()
         nbytes = plan.arena_bytes + plan.threads * plan.scratch_bytes
