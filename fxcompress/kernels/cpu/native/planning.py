@@ -135,7 +135,9 @@ class Schedule:
         for phase, kernel, tasks, arguments, (ahead, step) in sorted(self._launches, key=operator.attrgetter("phase")):
             first, self.tickets = self.tickets, self.tickets + tasks
             header = kernel.address, first, self.tickets, phase_starts.setdefault(phase, first), len(arguments)
-            self.table.extend([*header, *_encoded(ahead), step, *(n for each in arguments for n in _encoded(each))])
+            self.table.extend([*header, *_encoded(ahead), step])
+            for each in arguments:
+                self.table.extend((each, 0) if type(each) is int else _encoded(each))
         self.threads = min(self.threads, max((launch.tasks for launch in self._launches), default=1))
         self.firsts, self.seconds = (operator.itemgetter(*side) for side in zip(*self._equal, strict=True))
         del self._launches, self._temporaries
