@@ -172,6 +172,21 @@ def test_threads_that_continue_one_cache_get_their_own_tokens():
         assert torch.equal(values, torch.cat([cache[1], new], 2))
 
 
+def test_caches_of_several_shapes_keep_their_places():
+    def write(call, new, *pasts):
+        grown = [call(fused.Append(COPY), past, new) for past in pasts]
+        return call(fused.Attend(None, False), new, grown[0], grown[2], None)
+
+    native, cache = Native(write, 5), [torch.randn(2, 3, length, 32) for length in (4, 6, 4, 5)]
+    for _ in range(3):
+        new = torch.randn(2, 3, 2, 32)
+        expected = native.reference(new, *cache), *(torch.cat([past, new], 2) for past in cache)
+        results = native.run(new, *cache)
+        assert_close(results[0], expected[0])
+        cache = results[1:]
+        assert all(map(torch.equal, cache, expected[1:]))
+
+
 def test_a_grown_cache_can_be_copied_and_its_spare_room_holds_nothing():
     native = decoder()
     _, *cache = native.run(torch.ones(2, 3, 4, 32), torch.ones(2, 3, 4, 32), *step_inputs())

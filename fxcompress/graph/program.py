@@ -11,7 +11,7 @@ from fxcompress.formats.packing import CPU
 from fxcompress.graph.calls import Call
 from fxcompress.graph.nodes import is_written
 from fxcompress.graph.signature import Signature
-from fxcompress.graph.structure import Structure, rebuild, set_contents
+from fxcompress.graph.structure import Structure, Update, rebuild
 
 Runner = Callable[["Program", Sequence[Tensor]], Any]
 """Another way than `module.forward` to get a program's flat results."""
@@ -36,6 +36,8 @@ class Program:
         self.module, self.signature, self.outputs, self.device = module, signature, outputs, device
         self.written = [is_written(node) for node in module.graph.find_nodes(op="placeholder")]
         self._copied = [at for at in range(len(self.written)) if at not in strided]
+        self._result, changed = outputs.children
+        self._updates = [(at, Update(new, device)) for at, new in zip(changed.keys, changed.children, strict=True)]
 
     def accepts(self, call: Call) -> bool:
         return self.signature.accepts(call.structure, call.leaves)
@@ -52,8 +54,8 @@ class Program:
         return results
 
     def __call__(self, call: Call, runner: Runner | None = None) -> Any:
-        results = self.run_flat(call.leaves, runner)
-        result, changed = rebuild(self.outputs, iter(results), call.containers, self.device)
-        for position, new in changed.items():
-            set_contents(call.containers[position], new)
+        results, containers = iter(self.run_flat(call.leaves, runner)), call.containers
+        result = rebuild(self._result, results, containers, self.device)
+        for position, update in self._updates:
+            update.apply(containers[position], results, containers)
         return result

@@ -5,6 +5,7 @@ torch's pytrees need every class registered. Models take and return classes that
 
 import dataclasses
 import enum
+import itertools
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -69,8 +70,9 @@ def set_contents(container: Any, new: Any) -> None:
         container.clear()
         container.update(new)
     elif hasattr(container, "__dict__"):
-        vars(container).clear()
-        vars(container).update(new)
+        own = container.__dict__
+        own.clear()
+        own.update(new)
     else:
         for name, value in new.items():
             object.__setattr__(container, name, value)
@@ -158,3 +160,22 @@ def rebuild(
     instance = cls.__new__(cls)
     set_contents(instance, named)
     return instance
+
+
+class Update:
+    """Gives a container new contents. Tensors and literals take a short way, as in each layer of a key-value cache."""
+
+    def __init__(self, new: Structure, device: torch.device) -> None:
+        self._new, self._device = new, device
+        is_flat = new.kind == "mapping" and all(child.kind in ("leaf", "literal") for child in new.children)
+        self._literals = rebuild(new, itertools.repeat(None), (), device) if is_flat else None
+        self._names = [key for key, child in zip(new.keys, new.children, strict=False) if child.kind == "leaf"]
+
+    def apply(self, container: Any, leaves: Iterator[Any], arguments: Sequence[Any]) -> None:
+        if self._literals is None:
+            new = rebuild(self._new, leaves, arguments, self._device)
+        else:
+            new = self._literals.copy()
+            for name in self._names:
+                new[name] = next(leaves)
+        set_contents(container, new)

@@ -1,5 +1,7 @@
 """ONNX Runtime, with its best settings and torch's number of threads."""
 
+import warnings
+
 import numpy as np
 import onnxruntime
 import torch
@@ -82,7 +84,11 @@ def dynamic_int8(model, inputs, folder):
     for route, dynamic in routes.items():
         plain, fused = folder / f"{route}.onnx", folder / f"{route}-fused.onnx"
         options = {"input_names": names, "dynamo": route == "dynamo", "external_data": False, "verbose": False}
-        torch.onnx.export(wrapped, tuple(inputs.values()), plain, **options, **dynamic)
+        try:
+            torch.onnx.export(wrapped, tuple(inputs.values()), plain, **options, **dynamic)
+        except torch.onnx.OnnxExporterError as error:  # the table shows which files there were
+            warnings.warn(f"The {route} exporter fails on {config.model_type}: {type(error).__name__}", stacklevel=2)
+            continue
         kind = _FUSED_AS.get(config.model_type, "bert")
         optimize_model(str(plain), kind, config.num_attention_heads, config.hidden_size).save_model_to_file(str(fused))
         for path in (plain, fused):

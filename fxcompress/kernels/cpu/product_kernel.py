@@ -13,6 +13,7 @@ from fxcompress.kernels.cpu.formulas import Reader, RowFormula
 from fxcompress.kernels.cpu.linear_kernel import LinearVariant, Products, share_of
 from fxcompress.kernels.cpu.live import Live
 from fxcompress.kernels.cpu.products import Lookahead
+from fxcompress.kernels.cpu.rows_kernel import staged_tiles
 from fxcompress.kernels.cpu.unpacked import UnpackedPanel, unpacked_bytes
 from fxcompress.kernels.cpu.vector import I8, I32, Code, Value, Variable
 from fxcompress.kernels.cpu.weights import WEIGHT_ARGUMENTS
@@ -61,8 +62,8 @@ class _ProductTask(Products):
         signs = Variable(code.constant(0, I8))
         if self.variant.looks_for_headroom:
             with code.loop(first, end, self.height) as token:
-                signs.value |= (code.pointer(given["staged"] + given["signs"], I8) + token // self.height).load()
-        self.staged = code.pointer(given["staged"], I8) + first * given["token_bytes"]
+                signs.value |= (staged_tiles(code, given) + given["signs"] + token // self.height).load()
+        self.staged = staged_tiles(code, given) + first * given["token_bytes"]
         with code.when(first < end):
             rows = share_of(self.weight.rows, self.block_rows, task % parts, parts)
             self.multiply(first, end - first, *rows, signs.value)

@@ -10,7 +10,7 @@ from fxcompress.kernels.cpu.floats import Floats
 from fxcompress.kernels.cpu.formulas import Reader, RowFormula
 from fxcompress.kernels.cpu.linear_kernel import LinearVariant, share_of
 from fxcompress.kernels.cpu.live import Live
-from fxcompress.kernels.cpu.vector import F32, I8, Code, Value, Variable
+from fxcompress.kernels.cpu.vector import F32, I8, Code, Pointer, Value, Variable
 from fxcompress.kernels.cpu.weights import WEIGHT_ARGUMENTS, PackedWeight
 from fxcompress.kernels.formulas import Formula
 
@@ -76,21 +76,27 @@ def generate_rows(reading: Reading, dtype: torch.dtype) -> Code:
     return code
 
 
+def staged_tiles(code: Code, given: Mapping[str, Value]) -> Pointer:
+    """Without an address of their own, they are in the thread's scratch, after a row of floats."""
+    return code.pointer(
+        given["staged"].equals(0).where(given["scratch"] + (given["depth"] + RUN) * 4, given["staged"]), I8
+    )
+
+
 def generate_round(reading: Reading, variant: LinearVariant) -> Code:
     """Stages the live rows. From offset `signs` on, each tile gets a byte that is negative if a code is."""
     code, height = Code(), variant.tile.tokens
     given = _arguments(code, reading, ["staged", "token_bytes", "signs", "peak", "weight", *WEIGHT_ARGUMENTS])
     weight, live = PackedWeight(code, variant.weight, given), Live(code, given["live"], given["batch"])
     total, room = live.count(given["batch"] * given["head"] * given["token"]), code.pointer(given["scratch"], F32)
+    staged = staged_tiles(code, given)
     with code.tasks() as task, code.loop(*share_of(total, height, task, given["tasks"]), height) as first:
-        start, tokens = code.pointer(given["staged"], I8) + first * given["token_bytes"], (total - first).min(height)
+        start, tokens = staged + first * given["token_bytes"], (total - first).min(height)
         tile = InputTile(start, tokens, weight.depth, variant.inputs)
         tile.signs = Variable(code.constant(0, I8, RUN)) if variant.looks_for_headroom else None
         with code.loop(0, tokens) as token:
             row = _row(code, reading, given, _index(given, live.row(first + token)))
             stage_token(code, row, code.index(0), given["width"], tile, token, room, weight, given["peak"].as_float())
         if tile.signs:
-            (code.pointer(given["staged"] + given["signs"], I8) + first // height).store(
-                tile.signs.value.reduce("smin")
-            )
+            (staged + given["signs"] + first // height).store(tile.signs.value.reduce("smin"))
     return code

@@ -95,7 +95,15 @@ def finish_product(node: Node) -> OpCall | Skip:
     return call(part, *product.args, *(each for each in inputs if each is not product))
 
 
-_OWN_ROWS = var("rows").where(lambda node: part_of(node, fused.Rows) and len(node.users) == 1)
+def _can_join_its_readers(node: Any) -> bool:
+    """For one token, it is quicker that each of several roundings repeats a norm than that they wait for it."""
+    if not part_of(node, fused.Rows):
+        return False
+    is_one_token = fake(node).ndim == 3 and is_one(fake(node).shape[1])
+    return len(node.users) == 1 or (is_one_token and all(part_of(user, fused.Round) for user in node.users))
+
+
+_OWN_ROWS = var("rows").where(_can_join_its_readers)
 
 
 @rule(call(fused.Round, var("first"), _OWN_ROWS) | call(fused.Append, var("first"), _OWN_ROWS))

@@ -19,7 +19,7 @@ from fxcompress.kernels.cpu.dense_attention import Dense, DenseOneQuery
 from fxcompress.kernels.cpu.jit import Kernel, float_bits
 from fxcompress.kernels.cpu.linear import TASK_PRODUCTS, linear_variant, most_staged_tokens
 from fxcompress.kernels.cpu.linear_kernel import LinearVariant
-from fxcompress.kernels.cpu.native.planning import Argument, Buffer, Schedule, broadcast_strides
+from fxcompress.kernels.cpu.native.planning import Argument, Buffer, Prelude, Schedule, broadcast_strides
 from fxcompress.kernels.cpu.product_kernel import generate_product, scratch_bytes, with_unsigned_inputs
 from fxcompress.kernels.cpu.rows_kernel import Reading, generate_round, generate_rows
 from fxcompress.kernels.cpu.targets import Target, host_target
@@ -84,9 +84,7 @@ def _write_rows(
     shape = _result_shape(operands)
     reading, arguments = _reading(formula, operands, shape)
     tasks, rows = _tasks(schedule, math.prod(shape) // _TASK_ELEMENTS), math.prod(shape[:-1])
-    place = (
-        (*out.strides()[:3], out.length(2)) if out.is_loose else (*_four_axes(out.view.stride(), 0)[:3], arguments[2])
-    )
+    place = (*out.strides()[:3], out.length(2)) if out.loose else (*_four_axes(out.view.stride(), 0)[:3], arguments[2])
     kernel, tasks = _kernel(host_target(), generate_rows, reading, out.view.dtype), min(tasks, rows)
     schedule.launch(kernel, tasks, out, [tasks, live, out, *place, *arguments])
     return out
@@ -124,29 +122,37 @@ def _staged_sizes(variant: LinearVariant, part: fused.Round | fused.Product, tok
 
 def _round(
     schedule: Schedule, make: Maker, part: fused.Round, weight: Buffer, *operands: Buffer, live: Argument = None
-) -> tuple[Buffer, list[int]]:
-    """Gives the staged bytes, and the shape that they stand for."""
+) -> tuple[Buffer | Prelude, list[int]]:
+    """Gives the staged bytes or, for a lone tile, the way to them; and the shape that they stand for."""
     shape, target = _result_shape(operands), host_target()
     check_linear(shape, part.dtype, part.format, part.activations)
     check_packed(weight.view, part.format, CPU)
     tokens, (reading, arguments) = math.prod(shape[:-1]), _reading(part.formula, operands, shape)
     variant = _variant(part, tokens, target)
     (token_bytes, signs), tiles = _staged_sizes(variant, part, tokens), ceil_div(tokens, variant.tile.tokens)
-    staged, tasks = (
-        schedule.temporary([signs + tiles], torch.uint8),
-        _tasks(schedule, math.prod(shape) // _TASK_ELEMENTS),
+    staged = None if variant.lone_tile else schedule.temporary([signs + tiles], torch.uint8)
+    tasks, peak = (
+        min(tiles, _tasks(schedule, math.prod(shape) // _TASK_ELEMENTS)),
+        float_bits(part.activations.peak or 0),
     )
-    places: tuple[Argument, ...] = (
+    arguments = [
+        tasks,
+        staged and live,
         staged,
         token_bytes,
         signs,
-        float_bits(part.activations.peak or 0),
+        peak,
         weight,
         *weight_arguments(part.format),
+        *arguments,
+    ]
+    kernel, room = (
+        _kernel(target, generate_round, reading, variant.for_staging()),
+        4 * (layout_of(part.format).depth + RUN),
     )
-    arguments = [min(tasks, tiles), None if variant.lone_tile else live, *places, *arguments]
-    kernel = _kernel(target, generate_round, reading, variant.for_staging())
-    schedule.launch(kernel, min(tasks, tiles), staged, arguments, 4 * (layout_of(part.format).depth + RUN))
+    if staged is None:
+        return Prelude(kernel, arguments, room + signs + tiles), shape
+    schedule.launch(kernel, tasks, staged, arguments, room)
     return staged, shape
 
 
@@ -154,7 +160,7 @@ def _product(
     schedule: Schedule,
     make: Maker,
     part: fused.Product,
-    rounded: tuple[Buffer, list[int]],
+    rounded: tuple[Buffer | Prelude, list[int]],
     weight: Buffer,
     bias: Buffer | None,
     *operands: Buffer,
@@ -182,14 +188,15 @@ def _product(
     if blocks * token_parts < schedule.threads:
         token_parts = min(tasks, ceil_div(tokens, variant.tile.tokens))
     row_parts, out = min(blocks, ceil_div(tasks, max(1, token_parts))), make(shape, part.dtype)
-    places = staged, token_bytes, signs, weight, bias and contiguous(schedule, bias), out
-    arguments = [None if variant.lone_tile else live, (*leading, 1)[0], *places, tokens, token_parts, row_parts]
+    prelude, shared = (staged, None) if isinstance(staged, Prelude) else (None, staged)
+    places = shared, token_bytes, signs, weight, bias and contiguous(schedule, bias), out
+    arguments = [shared and live, (*leading, 1)[0], *places, tokens, token_parts, row_parts]
     dtypes = tuple(each.view.dtype for each in (out, *operands))
     ahead = weight if token_parts == 1 else None, blocks // row_parts * block_rows // PANEL * layout.panel_bytes
     kernel = _kernel(target, generate_product, variant, part.formula, dtypes)
     arguments += *weight_arguments(format), *others
     room = scratch_bytes(variant, layout.depth)
-    schedule.launch(kernel, token_parts * row_parts, out, arguments, room, ahead if ahead[0] else (None, 0))
+    schedule.launch(kernel, token_parts * row_parts, out, arguments, room, ahead if ahead[0] else (None, 0), prelude)
     return out
 
 

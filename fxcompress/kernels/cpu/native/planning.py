@@ -41,16 +41,14 @@ class Buffer(NamedTuple):
     view: Tensor
     """On the meta device."""
     memory: Memory
-    is_loose: bool = False
-    """Whether the strides of its first three axes, and its length, are in the slots after its address."""
+    loose: int = 0
+    """If each call gives the strides of its first three axes, and then its length: the first of those slots."""
 
     def strides(self) -> Sequence[int | Slot]:
-        if self.is_loose:
-            return [*(Slot(self.memory.slot + axis) for axis in (1, 2, 3)), 1]
-        return broadcast_strides(self.view)
+        return [*(Slot(self.loose + axis) for axis in range(3)), 1] if self.loose else broadcast_strides(self.view)
 
     def length(self, axis: int) -> int | Slot:
-        return Slot(self.memory.slot + 4) if self.is_loose else self.view.shape[axis]
+        return Slot(self.loose + 3) if self.loose else self.view.shape[axis]
 
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
@@ -60,12 +58,21 @@ def broadcast_strides(tensor: Tensor) -> list[int]:
 Argument = int | Slot | Buffer | None
 
 
+class Prelude(NamedTuple):
+    """Work so short that each task of a launch does it for itself, in its scratch, sooner than wait for a phase."""
+
+    kernel: Kernel
+    arguments: Sequence[Argument]
+    scratch_bytes: int
+
+
 class _Launch(NamedTuple):
     phase: int
     kernel: Kernel
     tasks: int
     arguments: Sequence[Argument]
     ahead: tuple[Buffer | None, int]
+    prelude: tuple[int, int]
 
 
 def _encoded(argument: Argument) -> tuple[int, int]:
@@ -104,8 +111,12 @@ class Schedule:
         arguments: Sequence[Argument],
         scratch_bytes: int = 0,
         ahead: tuple[Buffer | None, int] = (None, 0),
+        prelude: Prelude | None = None,
     ) -> None:
         """`ahead` is what the first task will stream from memory, and the bytes from there to the next task's start."""
+        first = (prelude.kernel.address, len(arguments) + 1) if prelude else (0, 0)
+        if prelude:
+            arguments, scratch_bytes = [*arguments, 0, *prelude.arguments], max(scratch_bytes, prelude.scratch_bytes)
         used = [each.memory for each in arguments if isinstance(each, Buffer)]
         phase = max(0, self._last_phase - _MOST_HOISTED, *(memory.written + 1 for memory in used))
         for memory in used:
@@ -113,7 +124,7 @@ class Schedule:
         result.memory.written, self._last_phase = phase, max(self._last_phase, phase)
         self.scratch_bytes = max(self.scratch_bytes, round_up(scratch_bytes, _ALIGNMENT))
         if tasks:
-            self._launches.append(_Launch(phase, kernel, tasks, arguments, ahead))
+            self._launches.append(_Launch(phase, kernel, tasks, arguments, ahead, first))
 
     def _place_temporaries(self) -> int:
         """Each goes in the first gap among those that are still to be read."""
@@ -132,10 +143,12 @@ class Schedule:
     def finish(self) -> None:
         self.arena_bytes, self.tickets, self.table = self._place_temporaries(), 0, array.array("q")
         phase_starts: dict[int, int] = {}
-        for phase, kernel, tasks, arguments, (ahead, step) in sorted(self._launches, key=operator.attrgetter("phase")):
+        for phase, kernel, tasks, arguments, (ahead, step), prelude in sorted(
+            self._launches, key=operator.attrgetter("phase")
+        ):
             first, self.tickets = self.tickets, self.tickets + tasks
             header = kernel.address, first, self.tickets, phase_starts.setdefault(phase, first), len(arguments)
-            self.table.extend([*header, *_encoded(ahead), step])
+            self.table.extend([*header, *prelude, *_encoded(ahead), step])
             for each in arguments:
                 self.table.extend((each, 0) if type(each) is int else _encoded(each))
         self.threads = min(self.threads, max((launch.tasks for launch in self._launches), default=1))

@@ -16,8 +16,9 @@ from fxcompress.kernels.cpu.jit import Kernel
 from fxcompress.kernels.cpu.targets import Target, host_target
 from fxcompress.kernels.cpu.vector import I64, Code, Pointer, Value, Variable
 
-HEADER = ("kernel", "first", "end", "phase", "count", "ahead", "ahead_slot", "ahead_step")
-"""Its tickets, the first ticket of its phase, its arguments, and where each task will start to read from memory."""
+HEADER = ("kernel", "first", "end", "phase", "count", "prelude", "prelude_at", "ahead", "ahead_slot", "ahead_step")
+"""Its tickets, the first ticket of its phase, its arguments, a kernel that each task runs first with the
+arguments from `prelude_at` on, and where each task will start to read from memory."""
 
 MOST_ARGUMENTS = 128
 _ARGUMENTS = ("table", "tickets", "counters", "scratch", "scratch_bytes", "give_way")
@@ -27,13 +28,13 @@ _FINISHED = 16
 _SPINS = 2048
 """After that, the thread that is waited for may need this core."""
 _NEXT_ENTRY_WORDS = 128
-_MOST_AHEAD = 32 << 10
+_LEAST_AHEAD, _MOST_AHEAD = 2 << 10, 32 << 10
 
 
 def _wait(code: Code, target: Target, finished: Pointer, phase: Value, ahead: Value, give_way: Value) -> None:
     """Memory is idle meanwhile, so the task's weights are fetched."""
     spins = Variable(code.index(0))
-    with code.repeat(lambda: finished.acquire() < phase):
+    with code.repeat(lambda: (finished.acquire() < phase) | ((ahead > 0) & (spins.value * 256 < _LEAST_AHEAD))):
         is_fetching = (ahead > 0) & (spins.value * 256 < _MOST_AHEAD)
         with code.when(is_fetching):
             for line in range(0, 256, 64):
@@ -59,13 +60,16 @@ def generate_runner(target: Target) -> Code:
         with code.repeat(lambda: ticket >= field("end")):
             position.value += field("count") * 2 + len(HEADER)
         pairs, task = table + position.value + len(HEADER), ticket - field("first")
-        arguments.store(given["scratch"] + thread * given["scratch_bytes"])
         with code.loop(0, field("count")) as at:
             (arguments + at + 1).store((pairs + at * 2).load() + (slots + (pairs + at * 2 + 1).load()).load())
+        for first in (arguments, arguments + field("prelude_at")):
+            first.store(given["scratch"] + thread * given["scratch_bytes"])
         for word in range(0, _NEXT_ENTRY_WORDS, 8):
             (pairs + field("count") * 2 + word).prefetch(level=1)
         ahead = field("ahead") + (slots + field("ahead_slot")).load() + task * field("ahead_step")
         _wait(code, target, counters + _FINISHED, field("phase"), ahead, given["give_way"])
+        with code.when(field("prelude") > 0):
+            code.call(field("prelude"), code.index(0), code.index(1), arguments + field("prelude_at"))
         code.call(field("kernel"), task, task + 1, arguments)
         (counters + _FINISHED).fetch_add(code.index(1), "release")
     return code

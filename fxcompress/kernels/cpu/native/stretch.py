@@ -4,10 +4,10 @@ A plan is made for each set of shapes. The length of a cache is left out of that
 """
 
 import functools
+import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from fxcompress.kernels.cpu.targets import host_target
 
 _REMEMBERED_PLANS, _REMEMBERED_WORDS = 1024, 1 << 21
 _KEPT_ARENA = 64 << 20
-_LOOSE_SLOTS = 5
+_LOOSE_SLOTS = 4
 _shape_of = operator.attrgetter("shape")
 
 
@@ -36,8 +36,15 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
+class _Group(NamedTuple):
+    members: list[int]
+    added: int
+    slot: int
+
+
 class _Plan(Schedule):
-    """Slots hold the addresses of the constants, inputs and results, then the slots of each loose tensor."""
+    """Slots hold the addresses of the constants, inputs, results, loose inputs and caches. Then come the strides and
+    the length of each loose input, and of each group of caches that have one shape."""
 
     def __init__(self, stretch: "Stretch", inputs: Sequence[Any]) -> None:
         super().__init__()
@@ -45,15 +52,19 @@ class _Plan(Schedule):
         self._stretch = stretch
         tensors = [*stretch.constants, *(stretch.inputs[at] for at in stretch.fixed), *stretch.results]
         self._slots = {node: at for at, node in enumerate(tensors, ARENA + 1)}
-        self._next_slot = ARENA + 1 + len(tensors)
+        first_free = ARENA + 1 + len(tensors)
+        self._addresses = itertools.count(first_free)
+        self._sizes = itertools.count(first_free + len(stretch.loose) + len(stretch.appends), _LOOSE_SLOTS)
         for node, value in (stretch.constants | given).items():
             values[node] = (
                 Buffer(_stand_in(value), Memory(self._slots.get(node, 0))) if isinstance(value, Tensor) else value
             )
         for at, _ in stretch.loose:
-            values[stretch.inputs[at]] = self._loose(values[stretch.inputs[at]].view)
+            values[stretch.inputs[at]] = Buffer(
+                values[stretch.inputs[at]].view, Memory(next(self._addresses)), next(self._sizes)
+            )
         self.results: list[tuple[Sequence[int], torch.dtype]] = [([], torch.float32)] * len(stretch.results)
-        self.added: dict[Node, int] = {}
+        self._given, self._groups = given, dict[object, _Group]()
         for node in stretch.graph.nodes:
             if node.op == "call_function":
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -63,15 +74,21 @@ class _Plan(Schedule):
                 else:
                     values[node] = self._view(node.target, args, kwargs)
         self.finish()
-
-    def _loose(self, view: Tensor) -> Buffer:
-        self._next_slot += _LOOSE_SLOTS
-        return Buffer(view, Memory(self._next_slot - _LOOSE_SLOTS), is_loose=True)
+        self.groups = [*self._groups.values()]
+        members = [at for group in self.groups for at in group.members]
+        self.order = sorted(range(len(members)), key=members.__getitem__)
+        """Puts the caches, group after group, back in their own order."""
+        del self._given
 
     def _result(self, node: Node, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
         if isinstance(node.target, fused.Append):
-            self.added[node] = shape[2]
-            return self._loose(torch.empty(shape, dtype=dtype, device="meta"))
+            past = self._given[node.all_input_nodes[0]]
+            if (kind := (past.shape, shape[2], dtype)) not in self._groups:
+                self._groups[kind] = _Group([], shape[2], next(self._sizes))
+            self._groups[kind].members.append(self._stretch.appends.index(node))
+            return Buffer(
+                torch.empty(shape, dtype=dtype, device="meta"), Memory(next(self._addresses)), self._groups[kind].slot
+            )
         if node not in self._slots:
             return self.temporary(shape, dtype)
         self.results[self._stretch.results.index(node)] = shape, dtype
@@ -115,19 +132,18 @@ class Stretch:
         for at in self.fixed:
             inputs[at] = _in_rows(inputs[at])
         fixed, pasts = [inputs[at] for at in self.fixed], [inputs[at] for at in self._pasts]
-        key, loose_slots = (
-            [torch.get_num_threads(), host_target().name, *[inputs[at] for at in self._sizes]],
-            list[int](),
-        )
+        key = [torch.get_num_threads(), host_target().name, *[inputs[at] for at in self._sizes]]
+        addresses, sizes = list[int](), list[int]()
         for tensor in fixed:
             key += tensor.shape, tensor.stride()
         for at, axis in self.loose:
             tensor = inputs[at] = _in_rows(inputs[at])
             shape = tensor.shape
             key += shape[:2], shape[5 - axis]
-            loose_slots += tensor.data_ptr(), *broadcast_strides(tensor)[:3], shape[axis]
-        past_shapes = [*map(_shape_of, pasts)]
-        key += [(shape[0], shape[1], shape[3]) for shape in past_shapes]
+            addresses.append(tensor.data_ptr())
+            sizes += *broadcast_strides(tensor)[:3], shape[axis]
+        shapes = [*map(_shape_of, pasts)]
+        key += (*map(shapes.index, shapes),), *[(shape[0], shape[1], shape[3]) for shape in dict.fromkeys(shapes)]
         plan = self._plans.get(whole_key := tuple(key))
         if plan is None:
             plan = _Plan(self, inputs)
@@ -135,27 +151,20 @@ class Stretch:
                 self._plans.clear()
             self._plans[whole_key] = plan
         results = [large_empty(*each) for each in plan.results]
-        caches = self._grow(pasts, past_shapes, plan, loose_slots) if pasts else ()
+        caches, places = list[Tensor](), list[int]()
+        for members, added, _ in plan.groups:
+            tensors, starts = grown([*map(pasts.__getitem__, members)], added)
+            caches += tensors
+            places += starts
+            sizes += *tensors[0].stride()[:3], tensors[0].shape[2]
+        addresses += map(places.__getitem__, plan.order)
         nbytes = plan.arena_bytes + plan.threads * plan.scratch_bytes
         own = large_empty([nbytes], torch.uint8) if nbytes > _KEPT_ARENA else None
         arena = scratch.reserve(nbytes) if own is None else own.data_ptr()
-        slots = [0, arena, *map(Tensor.data_ptr, (*self._constants, *fixed, *results)), *loose_slots]
+        slots = [0, arena, *map(Tensor.data_ptr, (*self._constants, *fixed, *results)), *addresses, *sizes]
         if plan.firsts(slots) != plan.seconds(slots):
             raise ValueError("The keys, values and mask of an attention must have the same length.")
         run_table(
             plan.table.buffer_info()[0], plan.tickets, plan.threads, arena + plan.arena_bytes, plan.scratch_bytes, slots
         )
-        return [*results, *caches]
-
-    def _grow(self, pasts: list[Tensor], shapes: list[torch.Size], plan: _Plan, slots: list[int]) -> list[Tensor]:
-        groups = defaultdict(list)
-        for at, kind in enumerate(zip(shapes, plan.added.values(), [each.dtype for each in pasts], strict=True)):
-            groups[kind].append(at)
-        caches, own = [*pasts], [0] * (_LOOSE_SLOTS * len(pasts))
-        for (shape, added, _), members in groups.items():
-            tensors, addresses = grown([pasts[at] for at in members], added)
-            shared = *tensors[0].stride()[:3], shape[2] + added
-            for at, tensor, address in zip(members, tensors, addresses, strict=True):
-                caches[at], own[_LOOSE_SLOTS * at : _LOOSE_SLOTS * (at + 1)] = tensor, (address, *shared)
-        slots += own
-        return caches
+        return [*results, *map(caches.__getitem__, plan.order)]
