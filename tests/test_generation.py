@@ -4,12 +4,14 @@ import copy
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import real_models
 import torch
 import transformers
 from helpers import NO_PLAN, WEIGHT_ONLY, masked, mlp, slow
+from safetensors.torch import load_file
 from tiny_models import prompts, tiny
 
 import fxcompress
@@ -226,3 +228,10 @@ def test_pretrained_models_give_their_own_tokens_after_load(name, tmp_path):
     fxcompress.save(small, tmp_path)
     first = {key: tensor[:1] for key, tensor in inputs.items()}
     assert_generates_alike(fxcompress.load(tmp_path), model, inputs, first)
+
+
+def test_a_module_saved_for_generation_keeps_its_tokens():
+    folder = Path(__file__).parent / "saved/version-1-generation"
+    recorded = load_file(folder / "calls.safetensors")
+    expected = recorded.pop("tokens")
+    assert torch.equal(fxcompress.load(folder).generate(**recorded, max_new_tokens=6, do_sample=False), expected)
