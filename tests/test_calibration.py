@@ -199,6 +199,7 @@ def test_padding_does_not_count():
     assert first.report == second.report
 
 
+@pytest.mark.slow
 def test_stages_hold_few_moments_and_change_nothing(monkeypatch):
     model, batches = decoder("llama"), [*texts(3), *texts(2, use_cache=True)]
     batches[1]["attention_mask"] = torch.arange(21).expand(2, 21) < 15

@@ -47,6 +47,7 @@ def test_a_hub_model_with_calibration_text(run, tmp_path):
     assert fxcompress.load(tmp_path)(**inputs).pooler_output.shape == torch.Size([2, 384])
 
 
+@pytest.mark.slow
 def test_a_longer_position_table_reaches_the_tokenizer_and_the_bench(run, tmp_path):
     (plan := tmp_path / "plan.yaml").write_text("steps: [sparse_attention: {mode: bigbird, positions: 600}]")
     assert "6 of 6 attentions sparse" in run("compress", zoo.MINILM, "--plan", plan, "-o", tmp_path, "--seconds", 0)

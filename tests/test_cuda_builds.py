@@ -24,7 +24,9 @@ def run_script(script, *arguments, **settings):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [slow("8.0", 163, SM_80), ("9.0", 227, SM_90)])
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "instructions"), [slow("8.0", 163, SM_80), slow("9.0", 227, SM_90)]
+)
 def test_default_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, shared_kib, instructions):
     kernels = json.loads(run_script("tests/cuda_builds.py", "linear", capability, TRITON_CACHE_DIR=str(tmp_path)))
     assert {kernel["name"] for kernel in kernels} == {
@@ -43,7 +45,7 @@ def test_default_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, 
         assert "int4" not in kernel["case"] or not {"I2F", "I2FP"} & set(kernel["loop"]), kernel
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [slow("8.0", 99), ("9.0", 227)])
+@pytest.mark.parametrize(("capability", "shared_kib"), [slow("8.0", 99), slow("9.0", 227)])
 def test_attention_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, shared_kib):
     """The kernels for sm_80 also serve sm_86 and sm_89, which have less shared memory."""
     kernels = json.loads(run_script("tests/cuda_builds.py", "attention", capability, TRITON_CACHE_DIR=str(tmp_path)))

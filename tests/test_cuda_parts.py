@@ -14,11 +14,9 @@ from random_weights import random_weight
 import fxcompress
 from fxcompress.formats.packing import pack
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
-from fxcompress.graph.constants import Constants
 from fxcompress.kernels.formulas import COPY
 from fxcompress.kernels.fused import Append, Attend, Part, Product, Round, Rows
-from fxcompress.passes.fusion.fuse import fuse
-from fxcompress.passes.simplify import simplify
+from fxcompress.passes.fusion.fuse import fuse, runnable
 
 pytest.importorskip("triton")
 
@@ -253,13 +251,10 @@ def test_a_fused_transformer_gives_the_unfused_results_also_in_a_cuda_graph(plan
     small = fxcompress.compile(model, plan, example_inputs=arguments)
     call = small.call_parameters.bind((), arguments)
     program, inputs = small.program_for(call), [each.contiguous() for each in call.leaves]
-    simplify(program.module, Constants())
     fused = fuse(program)
     nodes = [node for node in fused.graph.nodes if isinstance(node.target, Part)]
     assert {type(node.target) for node in nodes} == {Rows, Append, Round, Product, Attend}
-    for node in nodes:
-        node.target = on_cuda(node.target)
-    fused.recompile()
+    fused = runnable(fused, program).module
     found, graph = fused(*inputs), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         replayed = fused(*inputs)

@@ -24,7 +24,7 @@ def _no_grad():
     ("name", "plan", "bound"),
     [
         (zoo.DISTILBERT, "int4", 0.1),
-        (zoo.GPT2, "int8", 0.02),
+        slow(zoo.GPT2, "int8", 0.02),
         slow(zoo.BERT, "int8", 0.1),
         slow(zoo.ROBERTA, "int8", 0.1),
         slow(zoo.VIT, "int8", 0.1),
@@ -70,6 +70,7 @@ def test_a_plain_transformer_encoder(tmp_path, batch_first):
     assert_saves_loads_and_exports(small, batch, tmp_path)
 
 
+@pytest.mark.slow
 def test_decoding_with_a_cache_shares_the_weights_and_updates_the_cache(tmp_path):
     model = load_model("distilbert/distilgpt2")
     ids = inputs_for(model, 1, 12)["input_ids"]

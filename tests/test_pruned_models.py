@@ -94,7 +94,7 @@ def test_an_empty_cache_from_the_caller(cache):
     assert relative_error(logits, small(ids).logits) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("t5", marks=pytest.mark.slow)])
 def test_what_padding_holds_does_not_change_the_result(kind):
     model, ids, mask = tiny(kind), torch.randint(100, (4, 30)), (torch.arange(30) < torch.arange(9, 13)[:, None]).long()
     others = {"attention_mask": mask} | ({"decoder_input_ids": ids} if kind == "t5" else {})
@@ -119,6 +119,7 @@ def test_dropping_layers_equals_the_model_without_them():
     assert relative_error(small(**inputs)[0], model(**inputs)[0]) < 1e-5
 
 
+@pytest.mark.slow
 def test_every_step_together(tmp_path):
     model = load_model(zoo.MINILM)
     steps = [

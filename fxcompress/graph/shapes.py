@@ -24,8 +24,6 @@ def _symbol(environment: ShapeEnv, name: str, hint: int) -> Any:
 
 def predict_shapes(module: GraphModule, signature: Signature) -> None:
     inputs = module.graph.find_nodes(op="placeholder")
-    if all("val" in node.meta for node in module.graph.nodes if node.op != "output"):
-        return
     mode, specs = (
         FakeTensorMode(shape_env=(environment := ShapeEnv())),
         dict(zip(inputs, signature.tensors, strict=True)),

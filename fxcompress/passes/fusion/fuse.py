@@ -3,6 +3,7 @@
 import torch
 from torch.fx import GraphModule
 
+from fxcompress import kernels
 from fxcompress.formats.packing import CPU
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.devices import on_device
@@ -25,7 +26,10 @@ _HALVES = torch.float16, torch.bfloat16
 def fuse(program: Program) -> GraphModule:
     tensors, constants = attributes(program.module), Constants()
     module = on_device(program.module, CPU, tensors)  # where the shapes were traced
-    predict_shapes(module, program.signature)
+    # Convolutions put channels last, so the strides that were traced after them are no longer true.
+    is_stale = bool(module.graph.find_nodes(op="call_function", target=kernels.quantized_convolution))
+    if is_stale or not all("val" in node.meta for node in module.graph.nodes if node.op != "output"):
+        predict_shapes(module, program.signature)
     # Parts round less often than torch does. In 16 bits, that alone would change what a float model generates.
     if any(each.dtype in _HALVES for each in tensors.values()) and not any(packed_uses(module.graph)):
         return module
