@@ -57,14 +57,6 @@ class Signature:
         sizes = {name: change(size, ranks.index(size)) for name, size in self.sizes.items()}
         return sizes if self.admits(sizes) else self.sizes
 
-    def sizes_of(self, tensors: Sequence[Tensor]) -> dict[str, int]:
-        return {
-            name: size
-            for spec, tensor in zip(self.tensors, tensors, strict=True)
-            for name, size in zip(spec.shape, tensor.shape, strict=True)
-            if isinstance(name, str)
-        }
-
     def accepts(self, structure: Structure, tensors: Sequence[Tensor]) -> bool:
         return self.takes_kinds(structure, tensors) and self.takes_sizes(flat_sizes(tensors))
 
