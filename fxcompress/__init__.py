@@ -1,6 +1,6 @@
 """Smaller and faster PyTorch models, by rewriting their torch.fx graph."""
 
-from fxcompress import rules
+from fxcompress import rules, training
 from fxcompress.attention.functional import sparse_attention, sparse_matmul, sparse_softmax, to_dense, to_sparse
 from fxcompress.attention.layout import Layout
 from fxcompress.compiler import compile
@@ -60,4 +60,5 @@ __all__ = [
     "sparse_softmax",
     "to_dense",
     "to_sparse",
+    "training",
 ]

@@ -22,7 +22,7 @@ from fxcompress.graph.observe import Taps
 from fxcompress.graph.program import Program
 from fxcompress.graph.rewrite import Rule, rewrite
 from fxcompress.graph.signature import Signature
-from fxcompress.graph.source import Source
+from fxcompress.graph.source import Source, require_module
 from fxcompress.graph.spool import Spool
 from fxcompress.huggingface.module import HuggingFaceModule
 from fxcompress.huggingface.origins import Copied, is_pretrained, is_sentence_model
@@ -30,7 +30,7 @@ from fxcompress.module import CompiledModule
 from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
 from fxcompress.passes.fusion.fuse import fuse
-from fxcompress.passes.ledger import Ledger
+from fxcompress.passes.ledger import Ledger, Settled
 from fxcompress.passes.normalize import NORMALIZE
 from fxcompress.passes.pruning.pruner import Pruner
 from fxcompress.passes.quantization.calibrating import calibrate, spend_budget
@@ -41,7 +41,7 @@ from fxcompress.passes.simplify import simplify
 from fxcompress.plan import Plan, PlanLike
 from fxcompress.report import Report
 from fxcompress.selection import require_matches
-from fxcompress.steps import Quantize
+from fxcompress.steps import LEARNED_SCORES, Prune, Quantize, Step
 
 PASSES = ("capture", "normalize", "custom", "prune", "attention", "quantize", "simplify", "fuse")
 
@@ -49,8 +49,15 @@ Watcher = Callable[[str, GraphModule], None]
 Item = TypeVar("Item")
 
 
+def _fallbacks(plan: Plan) -> Iterator[str]:
+    for step in (step for step in plan.steps if isinstance(step, Prune) and step.method in LEARNED_SCORES):
+        yield f"The score {step.method} is learned in training. Without, the best one-shot score chose the {step.unit}."
+
+
 class Compiler:
     """Builds the graphs of one model. They share its packed weights."""
+
+    _normalizing: Sequence[Rule] = NORMALIZE
 
     def __init__(
         self,
@@ -61,6 +68,7 @@ class Compiler:
         watch: Watcher | None,
         device: torch.device | None,
         in_pieces: bool = False,
+        settled: Settled | None = None,
     ) -> None:
         with plain_inference():
             self.source = Source(model)
@@ -70,28 +78,39 @@ class Compiler:
         self._constants = self.source.constants
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
-        self._ledger = ledger = Ledger(self._constants)
+        self._ledger = ledger = Ledger(self._constants, settled)
         self._pruner = Pruner(plan, self.source, ledger, in_pieces)
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], ledger, self.device)
         self._preparer = Preparer(self._quantizer, ledger)
         self._sparsifier = Sparsifier(plan.attention_steps, self._constants)
+        self._sparsifier.fitted |= settled.layouts if settled else {}
         self._positions = plan.positions
         self._extended: list[str] | None = None if self._positions else []
         self._read: set[str] = set()
         self._calls: list[str] = []
-        self._declined: dict[str, None] = {}
+        self._declined = dict.fromkeys([*plan.notes, *(() if settled else _fallbacks(plan))])
 
-    def build(self, call: Call, calibration: Iterable[Call] | None = None) -> list[Program]:
-        """Programs for this call and for the calibration calls, the most general first."""
+    @contextlib.contextmanager
+    def _pruned(
+        self, call: Call, calibration: Iterable[Call] | None, beside: Iterable[Call] = ()
+    ) -> Iterator[Calibration]:
         with plain_inference(), contextlib.ExitStack() as cleanup:
             if self._extended is None:
                 self._extended = extend_positions(self.source, call, self._positions)
             self._sparsifier.is_calibrating = self._quantizer.has_data = calibration is not None
             batches = None if calibration is None else cleanup.enter_context(contextlib.closing(Spool(calibration)))
-            graphs = self._capture(itertools.chain([call], batches or ()))
+            graphs = self._capture(itertools.chain([call], beside, batches or ()))
             data = Calibration(graphs, batches, self._constants, self.device, self._track)
             if not self._pruner.is_decided:
                 self._pruner.decide(data)
+            yield data
+
+    def build(
+        self, call: Call, calibration: Iterable[Call] | None = None, beside: Iterable[Call] = ()
+    ) -> list[Program]:
+        """Programs for this call, those beside it and the calibration calls, the most general first."""
+        with self._pruned(call, calibration, beside) as data:
+            graphs = data.graphs
             modules = [graph.module for graph in graphs]
             for graph in graphs:
                 self._run_pass("prune", graph, ())
@@ -124,7 +143,7 @@ class Compiler:
                 if (graph := next(graphs, None)) is None:
                     return
                 self._run_pass("capture", graph, ())
-                self._run_pass("normalize", graph, NORMALIZE)
+                self._run_pass("normalize", graph, self._normalizing)
                 self._declined |= dict.fromkeys(self._run_pass("custom", graph, self._rules))
             yield graph
 
@@ -195,6 +214,48 @@ def require_rules(rules: Sequence[Rule]) -> None:
         raise TypeError("`rules` takes functions decorated with @fxcompress.rules.rule(pattern).")
 
 
+def empty_module(compiler: Compiler, plan: Plan) -> CompiledModule:
+    source = compiler.source
+    settings = source.parameters, plan, compiler.device, compiler
+    has_methods = is_pretrained(source.model) or is_sentence_model(source.model)
+    return HuggingFaceModule(Copied(source), *settings) if has_methods else CompiledModule(*settings)
+
+
+def first_calls(
+    bind: Callable[[Batch], Call], example: Batch | None, calibration: Iterable[Batch] | None
+) -> tuple[Call | None, Iterator[Call] | None]:
+    """Without an example, the first calibration batch is one."""
+    if calibration is None:
+        return None if example is None else bind(example), None
+    if isinstance(calibration, Tensor | Mapping):
+        raise TypeError("`calibration` is an iterable of batches. For a single batch, pass [batch].")
+    remaining = iter(calibration)
+    if (first := next(remaining, None)) is None:
+        raise ValueError("`calibration` holds no batches. If it is a generator, it may have been used up.")
+    return bind(first if example is None else example), map(bind, itertools.chain([first], remaining))
+
+
+def plan_for(model: nn.Module, plan: PlanLike) -> Plan:
+    if isinstance(model, CompiledModule):
+        raise TypeError("This model is compiled already. Start from the original again, with the whole plan.")
+    if isinstance(getattr(model, "planner", None), Compiler):
+        raise TypeError("This model is prepared already. Finish it with fxcompress.training.convert.")
+    require_module(model)
+    return Plan.parse(plan).for_model(model)
+
+
+def require_data(steps: Iterable[Step], has_data: bool) -> None:
+    for setting in (step.data_needed_by for step in steps if step.data_needed_by and not has_data):
+        raise PlanError(f"{setting} needs data. Pass `calibration`, with batches like those in use, and as long.")
+
+
+def checked_device(device: torch.device | str | None) -> torch.device | None:
+    if device is None:
+        return None
+    require_dense("device", place := torch.empty(0).to(device))
+    return place.device
+
+
 def compile(
     model: nn.Module,
     plan: PlanLike,
@@ -210,6 +271,7 @@ def compile(
 
     Args:
         plan: A preset ("int8", "int4", "fp8"), a `Plan`, a step, a dict, or the path of a JSON or YAML file.
+            A DeepSpeed config is a plan too.
         example_inputs: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Without it, the
             first calibration batch is the example; without either, the first call is.
         calibration: Batches like those that the model will see. They are read once.
@@ -218,32 +280,14 @@ def compile(
         watch: Called with each pass's name and the graph after it.
         device: Where the work is done and the result is put. By default, where the model is.
     """
-    if isinstance(model, CompiledModule):
-        raise TypeError("This model is compiled already. Compile the original again, with the whole plan.")
-    if isinstance(calibration, Tensor | Mapping):
-        raise TypeError("`calibration` is an iterable of batches. For a single batch, pass [batch].")
+    parsed = plan_for(model, plan)
     require_rules(rules)
-    parsed = Plan.parse(plan)
-    for setting in (step.data_needed_by for step in parsed.steps if step.data_needed_by and calibration is None):
-        raise PlanError(f"{setting} needs data. Pass `calibration`, with batches like those in use, and as long.")
-    place = None if device is None else torch.empty(0).to(device)
-    if place is not None:
-        require_dense("device", place)
+    require_data(parsed.steps, calibration is not None)
     console = Console(file=sys.stderr) if progress else None
-    compiler = Compiler(model, parsed, rules, console, watch, None if place is None else place.device)
-    source = compiler.source
-    settings = source.parameters, parsed, compiler.device, compiler
-    has_methods = is_pretrained(source.model) or is_sentence_model(source.model)
-    module = HuggingFaceModule(Copied(source), *settings) if has_methods else CompiledModule(*settings)
-    batches = None
-    if calibration is not None:
-        remaining = iter(calibration)
-        first = next(remaining, None)
-        if first is None:
-            raise ValueError("`calibration` holds no batches. If it is a generator, it may have been used up.")
-        example_inputs = first if example_inputs is None else example_inputs
-        batches = map(module.bind_batch, itertools.chain([first], remaining))
-    if example_inputs is not None:
-        module.build(module.bind_batch(example_inputs), batches)
+    compiler = Compiler(model, parsed, rules, console, watch, checked_device(device))
+    module = empty_module(compiler, parsed)
+    call, batches = first_calls(module.bind_batch, example_inputs, calibration)
+    if call is not None:
+        module.build(call, batches)
     compiler.source.constants.on_the_gpu.clear()
     return module

@@ -1,19 +1,26 @@
 """Plans: what to do to a model, as data."""
 
+import difflib
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
+from torch import nn
 
+from fxcompress.deepspeed.config import TRAINER_KEYS, Compression
+from fxcompress.deepspeed.translation import Translation
 from fxcompress.errors import PlanError, suggestion
+from fxcompress.settings import explain
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention, Step
 
 LARGEST_FILE = 64 << 10
 DEEPEST_YAML = 16
+_MISSPELT = 0.8
 
 _STEPS: dict[str, type[Step]] = {
     "quantize": Quantize,
@@ -21,6 +28,8 @@ _STEPS: dict[str, type[Step]] = {
     "prune": Prune,
     "keep_layers": KeepLayers,
 }
+
+_COMPRESSION, _ATTENTION = "compression_training", "sparse_attention"
 
 PlanLike: TypeAlias = "Plan | Step | Mapping[str, Any] | str | os.PathLike[str]"
 
@@ -33,12 +42,25 @@ class Plan:
             if not isinstance(step, Step):
                 raise PlanError(f"Plan takes steps, as in Plan(Quantize(bits=4)), not a {type(step).__name__}.")
         self.steps = steps
+        self.compression: Compression | None = None
+        """DeepSpeed's section, until `for_model` makes steps of it."""
+        self.notes: tuple[str, ...] = ()
+        """For the report."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self.steps == other.steps
+        return isinstance(other, Plan) and (self.steps, self.compression) == (other.steps, other.compression)
 
     def __repr__(self) -> str:
-        return f"Plan({', '.join(map(repr, self.steps))})"
+        return f"Plan({', '.join(map(repr, self.steps))})" + f" with {_COMPRESSION}" * bool(self.compression)
+
+    def for_model(self, model: nn.Module) -> "Plan":
+        """The same plan as steps alone. A DeepSpeed config's depend on the names of the model's modules."""
+        if self.compression is None:
+            return self
+        translation = Translation(self.compression, getattr(model, "_orig_mod", model))
+        plan = Plan(*self.steps, *translation.steps)
+        plan.notes = (*translation.notes, *["The DeepSpeed config enables no compression."] * (not plan.steps))
+        return plan
 
     @property
     def attention_steps(self) -> list[SparseAttention]:
@@ -55,7 +77,8 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         names = {kind: name for name, kind in _STEPS.items()}
-        return {"steps": [{names[type(step)]: step.model_dump(mode="json")} for step in self.steps]}
+        steps = [{names[type(step)]: step.model_dump(mode="json")} for step in self.steps]
+        return {"steps": steps} | ({_COMPRESSION: self.compression.model_dump(mode="json")} if self.compression else {})
 
     @classmethod
     def parse(cls, plan: PlanLike) -> "Plan":
@@ -79,11 +102,35 @@ PRESETS = {
 def _from_data(data: object) -> Plan:
     if not isinstance(data, Mapping):
         raise PlanError(f"A plan is a mapping with a list under 'steps', not a {type(data).__name__}.")
-    for key in data.keys() - {"steps"}:
+    is_deepspeed = not data.keys().isdisjoint({_COMPRESSION, _ATTENTION, *TRAINER_KEYS}) and "steps" not in data
+    if is_deepspeed:
+        return _from_deepspeed(data)
+    for key in data.keys() - {"steps", _COMPRESSION}:
         raise PlanError(f"Unknown key {key!r} in the plan. Steps go in a list under 'steps'.")
     if not isinstance(data.get("steps"), list | tuple):
         raise PlanError("A plan needs a list under 'steps', as in {'steps': [{'quantize': {'bits': 8}}]}.")
-    return Plan(*(_step(entry, number) for number, entry in enumerate(data["steps"], 1)))
+    plan = Plan(*(_step(entry, number) for number, entry in enumerate(data["steps"], 1)))
+    plan.compression = _compression(data[_COMPRESSION]) if _COMPRESSION in data else None
+    return plan
+
+
+def _compression(section: object) -> Compression:
+    try:
+        return Compression.model_validate(section)
+    except ValidationError as error:
+        raise PlanError(f"{_COMPRESSION}: {explain(error, Compression)}") from None
+
+
+def _from_deepspeed(config: Mapping[Any, Any]) -> Plan:
+    """The other keys are the trainer's, unless one is a step or a misspelt section."""
+    for key in map(str, config.keys() - {_COMPRESSION, _ATTENTION}):
+        if key in _STEPS:
+            raise PlanError(f"Unknown key {key!r} in the plan. Steps go in a list under 'steps'.")
+        for near in difflib.get_close_matches(key, [_COMPRESSION, _ATTENTION], cutoff=_MISSPELT):
+            raise PlanError(f"Unknown key {key!r} in the DeepSpeed config. Did you mean {near!r}?")
+    plan = Plan() if config.get(_ATTENTION) is None else Plan(_step({_ATTENTION: config[_ATTENTION]}, 1))
+    plan.compression = _compression(config.get(_COMPRESSION) or {})
+    return plan
 
 
 def _step(entry: object, number: int) -> Step:

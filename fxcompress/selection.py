@@ -6,8 +6,15 @@ from fnmatch import fnmatchcase
 from fxcompress.errors import PlanError, suggestion
 
 
+def anchored(name: str) -> str:
+    """The pattern for just this module or tensor, and what it holds."""
+    return f"^{name}"
+
+
 def matches(pattern: str, name: str) -> bool:
     """Whether a glob matches a run of whole dotted parts: "layer.1" is in "bert.layer.1.out", not in "layer.10"."""
+    if pattern.startswith("^"):
+        return f"{name}.".startswith(f"{pattern[1:]}.")
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 

@@ -16,10 +16,10 @@ class Settings(BaseModel):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise PlanError(_explain(error, type(self))) from None
+            raise PlanError(f"{type(self).__name__}: {explain(error, type(self))}") from None
 
 
-def _explain(error: ValidationError, settings: type[BaseModel]) -> str:
+def explain(error: ValidationError, settings: type[BaseModel]) -> str:
     problems = []
     for problem in error.errors(include_input=False):
         key = ".".join(map(str, problem["loc"]))
@@ -27,4 +27,4 @@ def _explain(error: ValidationError, settings: type[BaseModel]) -> str:
             problems.append(f"unknown key {key!r}.{suggestion(key, settings.model_fields)}")
         else:
             problems.append(f"{key}: " * bool(key) + problem["msg"].removeprefix("Value error, ").rstrip(".") + ".")
-    return f"{settings.__name__}: {' '.join(problems)}"
+    return " ".join(problems)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
+from fxcompress.algorithms.direct import DirectGrid
 from fxcompress.algorithms.layout_fitting import FitTarget
 from fxcompress.algorithms.precision import Recipe
 from fxcompress.algorithms.rounding import GridSearch
@@ -24,8 +25,11 @@ MOST_POSITIONS = 1 << 20
 LARGEST_BLOCK = 256
 STRUCTURED_UNITS = ("neurons", "heads", "channels", "width")
 SPARSE_UNITS = ("weights", "blocks")
+LEARNED_SCORES = ("topk", "snip_momentum")
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+StepCount = Annotated[int, Field(ge=0)]
+"""Of optimizer steps. Only training has a schedule: `compile` gives what it ends with."""
 
 
 class Step(Settings):
@@ -52,16 +56,18 @@ class Quantize(Step):
     """Store the weights of linear layers, embeddings and convolutions as integers or 8-bit floats."""
 
     type: Literal["int", "fp8", "ternary", "binary"] = "int"
-    bits: Literal[1, 2, 3, 4, 8] = 8
+    bits: Literal[1, 2, 3, 4, 5, 6, 7, 8] = 8
     group: Annotated[int, Field(gt=0, le=LARGEST_GROUP, multiple_of=GROUP_MULTIPLE)] | None = None
     """Input columns that share a scale. None is one scale per output channel."""
+    groups: Annotated[int, Field(gt=0)] | None = None
+    """In place of `group`: the number of scales in the whole weight."""
     symmetric: bool = True
     activations: str = "auto"
     """"float", "int8", "int4/64", "fp8" and so on, or "auto": the fastest that `tolerance` allows, per layer."""
     tolerance: Annotated[float, Field(ge=0)] = 0.02
     """The relative error that "auto" lets rounded activations add to a layer's output."""
     ranges: Literal["dynamic", "static"] = "dynamic"
-    method: Literal["auto", "nearest", "hqq", "gptq"] = "auto"
+    method: Literal["auto", "nearest", "hqq", "gptq", "deepspeed"] = "auto"
     clip: bool | None = None
     scaling: Scaling = "auto"
     bias_correction: bool | None = None
@@ -70,6 +76,14 @@ class Quantize(Step):
     """The size of the whole module. What is left of it goes to wider formats for this step's layers."""
     convolutions: Literal["auto", "always", "never"] = "auto"
     """"auto" gives 8 bits to those that it makes faster. "always" gives the step's own format to all."""
+    start: StepCount = 0
+    activation_start: StepCount | None = None
+    start_bits: Annotated[int, Field(ge=1, le=16)] | None = None
+    period: StepCount = 1
+    """The steps from `start` to the first lost bit. It doubles with each."""
+    blend: Annotated[float, Field(gt=0)] | None = None
+    """How much of the float weight fades out at each step, after `start` and after each lost bit."""
+    rounding: Literal["nearest", "stochastic"] = "nearest"
 
     @model_validator(mode="before")
     @classmethod
@@ -83,7 +97,7 @@ class Quantize(Step):
             raise ValueError("binary weights have 1 bit")
         if activations:
             activations.check_fits(weights)
-            if activations.peak or (self.ranges == "static" and (activations.group or not activations.quantized)):
+            if self.ranges == "static" and (activations.group or activations.peak or not activations.quantized):
                 raise ValueError(
                     "static ranges come from the data: give `ranges: static`, with int8, int4 or fp8 activations"
                 )
@@ -92,6 +106,30 @@ class Quantize(Step):
         if self.budget and self.bits == 8:
             raise ValueError("a budget widens some layers, so it starts from fewer bits than 8")
         return self
+
+    @model_validator(mode="after")
+    def _check_grid(self) -> Self:
+        if self.method == "deepspeed" and self.one_shot_settings:
+            raise ValueError(f"the method deepspeed only rounds, so it takes no {self.one_shot_settings[0]}")
+        if self.method != "deepspeed" and (self.groups or 4 < self.bits < 8):
+            raise ValueError("bits is 1, 2, 3, 4 or 8. Other widths, and `groups`, need `method: deepspeed`")
+        if self.group and self.groups:
+            raise ValueError("give either group, the columns to a scale, or groups, the scales to a weight")
+        if self.start_bits and (self.start_bits < self.bits or self.type == "fp8"):
+            raise ValueError("start_bits is the width of integers from which they fall to bits")
+        if self.rounding == "stochastic" and (self.type != "int" or self.bits == 1):
+            raise ValueError("stochastic rounding is for integers of 2 bits or more")
+        return self
+
+    @property
+    def one_shot_settings(self) -> list[str]:
+        """Those that fit a grid to weights that no longer change."""
+        given = {
+            f"method {self.method}": self.method in ("hqq", "gptq"),
+            "scaling": self.scaling not in ("auto", "none"),
+            **{name: getattr(self, name) for name in ("clip", "bias_correction", "rotate", "budget")},
+        }
+        return [name for name, is_given in given.items() if is_given]
 
     @property
     def _activations(self) -> ActivationFormat | None:
@@ -112,16 +150,24 @@ class Quantize(Step):
         if is_convolution and self.convolutions == "auto" and self.bits < 8:
             return WeightFormat(rows, columns, 8)
         flags = {"fp8": self.type == "fp8", "ternary": self.type == "ternary"}
-        return WeightFormat(rows, columns, self.bits, self.group, self.symmetric, **flags)
+        group = self.group or DirectGrid(self.bits, self.groups).column_group(rows, columns)
+        return WeightFormat(rows, columns, 8 if self.bits > 4 else self.bits, group, self.symmetric, **flags)
+
+    def grid_for(self, format: WeightFormat) -> DirectGrid:
+        return DirectGrid(self.bits if self.bits > 4 else format.bits, self.groups)
 
     def recipe(self, format: WeightFormat, has_data: bool) -> Recipe:
         """At 8 bits, rounding to the nearest leaves too little error to be worth more."""
+        is_static = self.ranges == "static"
+        if self.method == "deepspeed":
+            inputs = self._activations, self.tolerance, is_static
+            return Recipe("span", False, "none", False, *inputs, direct=self.grid_for(format))
         is_narrow = self.method == "auto" and format.bits < 8
         uses_gptq = has_data and (is_narrow or self.method == "gptq")
         clips = (format.bits < 8 and (uses_gptq or is_narrow)) if self.clip is None else self.clip
         search: GridSearch = "hqq" if self.method == "hqq" else "clip" if clips else "span"
         scaling = "none" if self._activations and not has_data else self.scaling
-        corrects_bias, is_static = self.bias_correction if has_data else False, self.ranges == "static"
+        corrects_bias = self.bias_correction if has_data else False
         blind = "span" if search == "clip" and not self.clip and format.bits > 2 else search
         return Recipe(search, uses_gptq, scaling, corrects_bias, self._activations, self.tolerance, is_static, blind)
 
@@ -178,7 +224,7 @@ class Prune(Step):
     keep: Share | None = None
     budget: Budget = "layer"
     """Whether each layer keeps that share, or all of them together."""
-    method: Literal["auto", "magnitude", "second_order", "wanda", "sparsegpt"] = "auto"
+    method: Literal["auto", "magnitude", "l1", "second_order", "wanda", "sparsegpt", "topk", "snip_momentum"] = "auto"
     refit: bool = True
     """Whether, with data, the layers that lose inputs are refitted to their old outputs."""
     multiple: Annotated[int, Field(gt=0)] | None = None
@@ -187,6 +233,11 @@ class Prune(Step):
     """Rows and columns."""
     storage: Literal["auto", "compressed"] = "auto"
     """"auto" keeps sparse weights dense where that runs faster."""
+    related: Patterns = ()
+    """Layers that are expected to shrink along. It is an error if one does not."""
+    start: StepCount = 0
+    end: StepCount | None = None
+    stride: Annotated[int, Field(gt=0)] = 1
 
     @model_validator(mode="after")
     def _check_unit(self) -> Self:
@@ -198,14 +249,19 @@ class Prune(Step):
             raise ValueError(f"N:M keeps N of every M weights, so it needs 0 < N < M <= {LARGEST_WINDOW}")
         if self.keep is None and not self.window:
             raise ValueError(f"keep is missing: the share of the {self.unit} that stays, such as 0.5")
-        methods = ("wanda", "sparsegpt") if self.is_sparse else ("second_order",)
-        if self.method not in ("auto", "magnitude", *methods):
-            raise ValueError(f"the methods for {self.unit} are magnitude and {' and '.join(methods)}")
+        methods = ("wanda", "sparsegpt", "snip_momentum") if self.is_sparse else ("second_order",)
+        if self.method not in ("auto", "magnitude", "l1", "topk", *methods):
+            raise ValueError(f"the methods for {self.unit} are magnitude, l1, topk and {' and '.join(methods)}")
+        if self.method != "snip_momentum" and (self.end is not None or self.stride != 1):
+            raise ValueError("end and stride are for the gradual method, snip_momentum")
+        if self.end is not None and self.end < self.start:
+            raise ValueError("end comes before start")
         if self.method == "sparsegpt" and not self.refit:
             raise ValueError("sparsegpt always refits. Without a refit, the method is wanda")
         applies = {
             **dict.fromkeys(("keep", "budget"), not self.window),
-            **{"multiple": not self.is_sparse, "block": self.unit == "blocks", "storage": self.is_sparse},
+            **dict.fromkeys(("multiple", "related"), not self.is_sparse),
+            **{"block": self.unit == "blocks", "storage": self.is_sparse},
         }
         for name in (name for name, does in applies.items() if not does):
             if getattr(self, name) != Prune.model_fields[name].default:
@@ -227,16 +283,30 @@ class Prune(Step):
         return self.unit not in STRUCTURED_UNITS
 
     @property
+    def unit_shape(self) -> tuple[int, int]:
+        """The rows and columns of sparse weights that go together."""
+        return self.block if self.unit == "blocks" else (1, 1)
+
+    @property
+    def score(self) -> str:
+        """The kind of method that chooses without training."""
+        return "auto" if self.method in LEARNED_SCORES else "magnitude" if self.is_by_size else self.method
+
+    @property
+    def is_by_size(self) -> bool:
+        return self.method in ("magnitude", "l1")
+
+    @property
     def weighs_layers(self) -> bool:
-        return self.budget == "global" and self.method != "magnitude"
+        return self.budget == "global" and not self.is_by_size
 
     @property
     def uses_data(self) -> bool:
-        return self.method != "magnitude" or (self.refit and not self.is_sparse)
+        return not self.is_by_size or (self.refit and not self.is_sparse)
 
     @property
     def data_needed_by(self) -> str | None:
-        return None if self.method in ("auto", "magnitude") else f"The method {self.method}"
+        return None if self.score in ("auto", "magnitude") else f"The method {self.method}"
 
 
 class KeepLayers(Step):

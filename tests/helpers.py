@@ -18,6 +18,8 @@ from fxcompress.graph.nodes import op_name
 from fxcompress.graph.structure import Flattened
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+HAS_GPU = torch.cuda.is_available()
+"""A real one."""
 NO_PLAN = fxcompress.Plan()
 WEIGHT_ONLY = fxcompress.Quantize(activations="float")
 
@@ -74,6 +76,31 @@ class TinyLanguageModel(nn.Module):
         states = self.embed(ids)
         states = states + self.body(states if mask is None else states * mask[..., None])
         return {"states": states} if hidden else {"logits": self.head(states)}
+
+
+class Residual(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(2))
+        self.bn1, self.bn2 = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
+        out += x
+        return F.relu_(out)
+
+
+class TinyResNet(nn.Module):
+    def __init__(self, width=16, blocks=2):
+        super().__init__()
+        self.conv1, self.fc = nn.Conv2d(3, width, 3, padding=1), nn.Linear(width, 10)
+        self.layer1 = nn.Sequential(*(Residual(width) for _ in range(blocks)))
+        for norm in (each for each in self.modules() if isinstance(each, nn.BatchNorm2d)):
+            for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                nn.init.uniform_(vector, 0.3, 1.2)
+
+    def forward(self, x):
+        return self.fc(self.layer1(self.conv1(x)).mean((2, 3)))
 
 
 def tokens(*shape, vocabulary=200):

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxcompress.algorithms.direct import DirectGrid
 from fxcompress.algorithms.moments import Moments
 from fxcompress.algorithms.rounding import GridSearch, gptq, round_to_nearest
 from fxcompress.algorithms.scaling import PLAIN, STRENGTHS, Scaling, Strength, gain_for, without_giants
@@ -57,6 +58,8 @@ _SMALL_PAIR_TOLERANCES, _SMALL_PAIR_COST = 1.25, 1.7
 """The same for small pairs, and the factor by which they may raise the error of the weights alone."""
 _PAIR_TRIALS: tuple[GridSearch, ...] = "span", "paired"
 _ACTIVATION_GROUP = 64
+_OPEN_RANGE = float(torch.finfo(torch.float32).max)
+"""Stands for a static range that is yet to be measured."""
 _STATIC_SHARES = {8: (1.0,), 4: (1.0, 0.7, 0.5, 0.35, 0.25)}
 """Of the largest value seen. At 8 bits, clipping a rare giant would risk more than it gains."""
 
@@ -76,6 +79,8 @@ class Recipe(NamedTuple):
     wants_headroom: bool = False
     """Whether this machine's kernel is faster with it."""
     wants_small_pairs: bool = False
+    direct: DirectGrid | None = None
+    """In place of a search."""
 
 
 class Evidence(NamedTuple):
@@ -137,7 +142,11 @@ def _is_within(error: float, floor: float, allowed: float) -> bool:
 def _ladder(format: WeightFormat, recipe: Recipe, on_gpu: bool) -> list[tuple[ActivationFormat, float]]:
     """The formats to try, fastest first, each with the error that it may add. A static one has a stand-in range."""
     per_token, tolerance = ActivationFormat(True, fp8=format.fp8), recipe.tolerance
-    static = [(dataclasses.replace(recipe.activations or per_token, peak=1.0), tolerance)] if recipe.is_static else []
+    static = (
+        [(dataclasses.replace(recipe.activations or per_token, peak=_OPEN_RANGE), tolerance)]
+        if recipe.is_static
+        else []
+    )
     if recipe.activations:
         return static or [(recipe.activations, tolerance)]
     if on_gpu and (format.bits < 8 or format.groups > 1):  # these meet the tensor cores as 16-bit floats
@@ -154,9 +163,10 @@ def _measure(
     trial: Trial, quantized: QuantizedWeight, activations: ActivationFormat, extremes: Tensor | None
 ) -> tuple[float, ActivationFormat]:
     """The error, and the format with its static range filled in. Without a range, it is dynamic."""
-    if activations.peak is None or extremes is None:
-        activations = dataclasses.replace(activations, peak=None)
+    if activations.peak != _OPEN_RANGE:
         return trial.error(quantized, activations), activations
+    if extremes is None:
+        return _measure(trial, quantized, dataclasses.replace(activations, peak=None), None)
     if quantized.balance:
         extremes = (extremes - quantized.balance.centre) * quantized.balance.gain
     peaks = (
@@ -209,9 +219,8 @@ def folded_gain(
 
 
 def _can_widen(format: WeightFormat, recipe: Recipe) -> bool:
-    return (
-        recipe.search == "span" and not recipe.uses_gptq and recipe.activations != FLOAT and can_have_headroom(format)
-    )
+    is_plain = recipe.search == "span" and not (recipe.uses_gptq or recipe.direct)
+    return is_plain and recipe.activations != FLOAT and can_have_headroom(format)
 
 
 def _keeps_headroom(format: WeightFormat, recipe: Recipe, evidence: Evidence) -> bool:
@@ -274,7 +283,9 @@ def _quantize(weight: Tensor, format: WeightFormat, recipe: Recipe, evidence: Ev
         search, methods = "roomy", ["headroom"]
     elif recipe.wants_small_pairs and _can_widen(format, recipe) and _pairs_cost_little(weight, format, balance):
         search, methods = "paired", ["small pairs"]
-    if recipe.uses_gptq and hessian is not None:
+    if recipe.direct:
+        quantized, methods = recipe.direct.quantized(weight, format), [recipe.direct.describe(format)]
+    elif recipe.uses_gptq and hessian is not None:
         quantized, methods = gptq(weight, format, hessian, balance, search, evidence.keeps_zeros), ["gptq", *methods]
     else:
         quantized = round_to_nearest(weight, format, balance, search, importance)
@@ -307,11 +318,12 @@ def quantize_kept(
     pruning_error: float,
 ) -> Choice:
     """For the values of a pruned weight, of which `spread` makes the dense one. The ladder's last step always does."""
-    tolerance, methods = (
-        max(recipe.tolerance, _HIDDEN_SHARE * pruning_error),
-        (recipe.blind_search,) * (recipe.blind_search != "span"),
-    )
-    quantized = round_to_nearest(values, format, search=recipe.blind_search)
+    tolerance, methods = max(recipe.tolerance, _HIDDEN_SHARE * pruning_error), tuple[str, ...]()
+    if recipe.direct:
+        quantized, methods = recipe.direct.quantized(values, format), (recipe.direct.describe(format),)
+    else:
+        quantized = round_to_nearest(values, format, search=recipe.blind_search)
+        methods = (recipe.blind_search,) * (recipe.blind_search != "span")
     weight, rounded = (measured(spread(each)).float() for each in (values, quantized.dequantize()))
     if inputs is None:
         return Choice(quantized, ladder[-1], relative_error(rounded - weight, weight), methods)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxcompress.algorithms.budgets import Offer
 from fxcompress.algorithms.compensation import SPAN, compensation_for, sweep
 from fxcompress.formats.quantized import ceil_div, round_up
 
@@ -26,6 +27,12 @@ def block_sums(scores: Tensor, block: tuple[int, int]) -> Tensor:
     return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
 
 
+def offer_of(scores: Tensor, block: tuple[int, int]) -> Offer:
+    """Its unit is one block of every row."""
+    costs = block_sums(scores, block).sort().values.sum(0).cpu()
+    return Offer(len(costs), costs, scores.numel() / len(costs))
+
+
 def _best(scores: Tensor, counts: int | Tensor) -> Tensor:
     """A mask of the highest along the last axis."""
     counts = torch.as_tensor(counts, device=scores.device)
@@ -35,7 +42,7 @@ def _best(scores: Tensor, counts: int | Tensor) -> Tensor:
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, order, is_taken.expand_as(order))
 
 
-def _spread(mask: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
+def spread(mask: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
     return mask.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
 
 
@@ -44,7 +51,7 @@ def best_mask(scores: Tensor, quota: Quota) -> Tensor:
     sums = block_sums(scores, quota.block)
     count, window = sums.shape[1], quota.window or sums.shape[1]
     windows = F.pad(sums, (0, -count % window), value=-1).unflatten(1, (-1, window))
-    return _spread(_best(windows, quota.kept).flatten(1)[:, :count], quota.block, scores.shape)
+    return spread(_best(windows, quota.kept).flatten(1)[:, :count], quota.block, scores.shape)
 
 
 def wanda_scores(weight: Tensor, hessian: Tensor) -> Tensor:
@@ -70,7 +77,7 @@ def sparse_gpt(weight: Tensor, hessian: Tensor, quota: Quota) -> tuple[Tensor, T
             is_kept[at : at + quota.window] = _best(scores(window, at), quota.kept).T
         elif not quota.window and not len(errors):  # these columns compete with all later ones for what is left
             blocks = _best(block_sums(scores(columns[at:], at), quota.block), left)[:, : span // width]
-            is_kept[at : at + span] = _spread(blocks, quota.block, columns[at : at + span].T.shape).T
+            is_kept[at : at + span] = spread(blocks, quota.block, columns[at : at + span].T.shape).T
             left.sub_(blocks.sum(1))
         return columns[at].masked_fill(is_kept[at], 0)
 

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 from torch import Tensor
 
-from fxcompress.graph.structure import Flattened
+from fxcompress.graph.structure import Flattened, rebuild
 
 Batch: TypeAlias = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 
@@ -21,6 +21,11 @@ class Call(Flattened):
     def __init__(self, named: dict[str, Any], positional: tuple[str, ...]) -> None:
         super().__init__(named)
         self.positional = positional
+
+    def copy(self) -> "Call":
+        """On the CPU, and safe from what the model or the caller does to the arguments."""
+        leaves = (each.detach().to("cpu", copy=True) for each in self.leaves)
+        return Call(rebuild(self.structure, leaves), self.positional)
 
 
 @dataclass(frozen=True)

@@ -99,8 +99,10 @@ class Captured:
         outputs: list[Structure] = []
         try:
             tensors = [resized(tensor, shape) for tensor, shape in zip(self.example, shapes, strict=True)]
-            expected = FlatModel(source, call, outputs.append)(*copies(tensors))
-            results = self.module.forward(*copies(tensors))
+            with torch.random.fork_rng(devices=[]):  # so that both drop out the same values
+                expected = FlatModel(source, call, outputs.append)(*copies(tensors))
+            with torch.random.fork_rng(devices=[]):
+                results = self.module.forward(*copies(tensors))
         except Exception:  # a call of that size then gets its own capture or error
             return False
         return outputs == [self.outputs] and all(map(_same_to_rounding, results, expected))

@@ -9,7 +9,7 @@ from fxcompress.algorithms.patches import Geometry
 from fxcompress.graph.axes.arithmetic import is_transposed
 from fxcompress.graph.constants import Constant, Constants, View, as_constant
 from fxcompress.graph.nodes import arguments, fake, op_of, operands
-from fxcompress.graph.patterns import call
+from fxcompress.graph.patterns import OpCall, call
 from fxcompress.graph.prediction import static_size
 
 aten = torch.ops.aten
@@ -28,6 +28,12 @@ def geometry_of(layer: Node) -> Geometry:
         for each in (settings["stride"], padding, settings["dilation"])
     )
     return Geometry(kernel, stride, padding, dilation, settings["groups"], is_transposed(layer))  # type: ignore[arg-type]
+
+
+def call_like(node: Node, **changes: Any) -> OpCall:
+    """The same call with other arguments."""
+    settings = arguments(node) | changes
+    return call(node.target, *(settings[each.name] for each in node.target._schema.arguments))  # type: ignore[union-attr]
 
 
 def weight_of(node: Node, constants: Constants, *layers: Any) -> View | None:
@@ -59,9 +65,7 @@ class Affine(NamedTuple):
         """The same call with others, or with None for both."""
         if op_of(self.node) == aten.mul:
             return self.source if weight is None else call(aten.mul.Tensor, self.source, weight)
-        settings = arguments(self.node) | {"weight": weight} | ({"bias": bias} if self.bias else {})
-        names = (each.name for each in self.node.target._schema.arguments)  # type: ignore[union-attr]
-        return call(self.node.target, *(settings[name] for name in names))
+        return call_like(self.node, weight=weight, **({"bias": bias} if self.bias else {}))
 
 
 def affine_of(node: Node, constants: Constants) -> Affine | None:

@@ -25,7 +25,7 @@ class _Mask(NamedTuple):
     """Its batch and length, and those of the input that it is for. The graph need not know that they are equal."""
 
 
-def _common_start(first: str, second: str) -> int:
+def common_start(first: str, second: str) -> int:
     return len([*itertools.takewhile(bool, map(str.__eq__, first, second))])
 
 
@@ -36,7 +36,7 @@ def _mask(name: str, inputs: Mapping[str, Node]) -> _Mask:
         for sizes in (fake(node).shape[:2][::-1], fake(node).shape[:2]) if "mask" not in other else ():
             if [*map(example_size, sizes)] == [*map(example_size, own)]:
                 matching[other] = sizes
-    nearest = sorted(matching, key=lambda other: (-_common_start(name, other), len(other)))
+    nearest = sorted(matching, key=lambda other: (-common_start(name, other), len(other)))
     return _Mask(bool(_MARKS_PADDING.fullmatch(name)), [own, *(matching[other] for other in nearest[:1])])
 
 

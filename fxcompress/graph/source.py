@@ -23,16 +23,21 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{prefix}.{name}" if prefix else name, value
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"The model must be a torch.nn.Module with Python code, not a {type(model).__name__}.")
+
+
 class Source:
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-            raise TypeError(f"The model must be a torch.nn.Module with Python code, not a {type(model).__name__}.")
         model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
         self.constants = Constants()
         self.keys: dict[str, str] = {}
         """The constant behind each tensor name of the model."""
         self.device = CPU
         """Where the user's model is."""
+        self.keeps_gradients = False
+        """Whether graphs are to be differentiated, and so must stop a gradient where the model does."""
         replacements = self._share_tensors(model)
         self.original_bytes = self.constants.nbytes
         try:

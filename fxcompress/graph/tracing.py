@@ -31,6 +31,9 @@ SUBMODULE, DECODING = "<submodule>", "<decoding>"
 TRACING = threading.RLock()
 """torch.export and its shape functions keep global state, so one thread uses them at a time."""
 
+WITHOUT_AUTOCAST = "without_autocast"
+"""In the meta of a call for which the model turns autocast off."""
+
 _PREFIX = "model."
 _attention = F.scaled_dot_product_attention
 
@@ -98,7 +101,8 @@ def add_input(graph: Graph, name: str) -> Node:
 def trace(source: Source, call: Call, tensors: Sequence[Tensor]) -> tuple[GraphModule, Structure]:
     outputs: list[Structure] = []
     flat = FlatModel(source, call, outputs.append)
-    exported = export_dynamic(flat, tensors)
+    with torch.set_grad_enabled(source.keeps_gradients):
+        exported = export_dynamic(flat, tensors)
     return _Unlifter(source, exported, call).module, outputs[-1]
 
 
@@ -120,7 +124,7 @@ class _Unlifter:
                 self._nodes[node].meta["val"] = node.meta["val"]
             else:
                 self._lifted[node] = str(spec.target)
-        self._copy(exported.graph)
+        self._copy(exported.graph, {})
         self.module = GraphModule(self._attributes, self._graph)
 
     def _read(self, node: Node) -> Node:
@@ -147,7 +151,20 @@ class _Unlifter:
         tensor: Any = self._exported.constants[target]
         return constants.key_of(tensor) or constants.add(tensor, name, foreign=True)
 
-    def _copy(self, graph: Graph) -> Any:
+    def _inline(self, node: Node, operands: Any, region: dict[str, bool]) -> Any:
+        [body] = subgraphs(node)
+        inputs = body.graph.find_nodes(op="placeholder")
+        self._nodes.update(zip(inputs, torch.fx.map_arg(operands, self._read), strict=True))
+        return self._copy(body.graph, region)
+
+    def _detached(self, node: Node) -> Node:
+        if not (isinstance(node.meta["val"], Tensor) and node.meta["val"].is_floating_point()):
+            return node
+        detached = self._graph.call_function(torch.ops.aten.detach.default, (node,))
+        detached.meta = dict(node.meta)
+        return detached
+
+    def _copy(self, graph: Graph, region: dict[str, bool]) -> Any:
         """Copy the calls of a graph. A nested graph's results are returned; the outer graph's end the copy."""
         for node in graph.nodes:
             if node.op == "output" and graph is not self._exported.graph:
@@ -158,13 +175,13 @@ class _Unlifter:
                 self._nodes[node] = self._nodes[node.args[0]][node.args[1]]  # type: ignore[index]
             elif node.target is torch.ops.higher_order.wrap_with_autocast and not node.args[2]:
                 # Graphs run with autocast off, so a region that turns it off is plain code.
-                [body] = subgraphs(node)
-                operands = torch.fx.map_arg(node.args[5:], self._read)
-                self._nodes.update(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
-                self._nodes[node] = self._copy(body.graph)
+                self._nodes[node] = self._inline(node, node.args[5:], {**region, WITHOUT_AUTOCAST: True})
+            elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and self._source.keeps_gradients:
+                results = self._inline(node, node.args[2:], region)
+                self._nodes[node] = results if node.args[0] else torch.fx.map_arg(results, self._detached)
             else:
                 self._nodes[node] = copied = self._graph.node_copy(node, self._read)
                 path, _ = [("", None), *node.meta.get("nn_module_stack", {}).values()][-1]
-                copied.meta = {"val": node.meta.get("val"), "module": path[len(_PREFIX) :]}
+                copied.meta = {"val": node.meta.get("val"), "module": path[len(_PREFIX) :], **region}
                 copied.type = None
         return None

@@ -1,13 +1,15 @@
 """What the passes that replace float weights share: the model's tensors, and the record of what they did."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxcompress.algorithms.layout_fitting import Fitted
 from fxcompress.errors import PlanError
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.editing import Editor
@@ -26,9 +28,24 @@ class Thinning(NamedTuple):
     error: float = 0
 
 
+class Settled(NamedTuple):
+    """What training has decided, and the passes only carry out. A sparse weight keeps what is not zero."""
+
+    pruned: Sequence[Pruned]
+    layouts: Mapping[str, Fitted]
+    on_grid: Collection[str]
+    """The names of the weights that were trained on a grid, and are right only there."""
+
+    def entry_like(self, like: Pruned) -> Pruned | None:
+        fields = operator.attrgetter("names", "unit", "count")
+        return next((each for each in self.pruned if fields(each) == fields(like)), None)
+
+
 class Ledger:
-    def __init__(self, constants: Constants) -> None:
-        self.constants = constants
+    def __init__(self, constants: Constants, settled: Settled | None = None) -> None:
+        self.constants, self.settled = constants, settled
+        self.shifts_biases = True
+        """Whether a refit may add to a bias, or make one."""
         self.restorers: dict[str, Callable[[], Tensor]] = {}
         """How to bring back each tensor that another has replaced, with zeros for what was pruned."""
         self.entries: list[Pruned] = []

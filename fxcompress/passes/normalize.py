@@ -27,6 +27,11 @@ def drop_idle_cast(node: Node, x: Node) -> Node | Skip:
     return Skip("it makes a new tensor") if changes or settings.get("copy") or settings.get("memory_format") else x
 
 
+@rule(call(aten.to, constant("x"), ...) | call(aten.type_as, constant("x"), ...))
+def drop_idle_cast_of_constant(node: Node, x: Constant) -> Any:
+    return drop_idle_cast.function(node, x.node)
+
+
 @rule(call(aten.dropout, _X, var(), False))
 def drop_idle_dropout(x: Node) -> Node:
     return x

@@ -140,6 +140,10 @@ def backend(plan: PlanLike, *, rules: Sequence[Rule] = ()) -> Backend:
     """
     parsed = Plan.parse(plan)
     require_rules(rules)
+    if parsed.compression:
+        raise PlanError(
+            "A DeepSpeed config needs the whole model. Pass fxcompress.Plan.parse(config).for_model(model)."
+        )
     for obstacle in (obstacle for step in parsed.steps for obstacle in _obstacles(step)):
         raise PlanError(
             f"{obstacle}, which pieces of a model do not allow. Use fxcompress.compile, on submodules if need be."

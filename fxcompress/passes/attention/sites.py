@@ -67,10 +67,14 @@ def holds_scores(node: Any) -> bool:
     return _leads_to(node, (*PRODUCTS, aten.baddbmm))
 
 
+def holds_weights(node: Any) -> bool:
+    return _leads_to(node, SOFTMAXES) and holds_scores(node)
+
+
 def is_attention(node: Node) -> bool:
     if op_of(node) not in PRODUCTS:
         return op_of(node) == aten.scaled_dot_product_attention
-    return _leads_to(operands(node)[0], SOFTMAXES) and holds_scores(operands(node)[0])
+    return holds_weights(operands(node)[0])
 
 
 def site_of(root: Node, constants: Constants) -> Site:

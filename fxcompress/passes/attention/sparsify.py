@@ -70,7 +70,7 @@ class Sparsifier:
         self.is_calibrating = False
         self._entries: dict[tuple[str, str | None], Attention] = {}
         self._masses: dict[str, tuple[SparseAttention, AttentionMass]] = {}
-        self._fitted: dict[str, Fitted] = {}
+        self.fitted: dict[str, Fitted] = {}
         self._waiting: dict[Node, str] = {}
 
     def rewrite(self, module: GraphModule) -> Taps:
@@ -147,8 +147,8 @@ class Sparsifier:
         return lowering.replacement(str(Sparsity(pattern, role)))
 
     def _pattern(self, step: SparseAttention, name: str) -> BlockPattern:
-        if name in self._fitted:
-            return self._fitted[name].pattern
+        if name in self.fitted:
+            return self.fitted[name].pattern
         if step.is_fitted and not self.is_calibrating:
             raise Unsupported("no calibration batch reached it")
         if step.is_fitted:
@@ -163,14 +163,14 @@ class Sparsifier:
         while self._masses:
             name, (step, mass) = self._masses.popitem()
             if not mass.is_empty:
-                self._fitted[name] = fitted = mass.fit(step)
+                self.fitted[name] = fitted = mass.fit(step)
                 update = {"layout": fitted.pattern.config, "mass": fitted.mass}
                 self._entries[name, None] = self._entries[name, None].model_copy(update=update)
 
     def apply_fitted(self, module: GraphModule) -> None:
         waiting = [node for node in self._waiting if node.graph is module.graph]
         for node in waiting:
-            if fitted := self._fitted.get(self._waiting.pop(node)):
+            if fitted := self.fitted.get(self._waiting.pop(node)):
                 node.update_arg(_LAYOUT, str(parsed(operands(node)[_LAYOUT])._replace(pattern=fitted.pattern)))
         if waiting:
             module.recompile()

@@ -68,6 +68,11 @@ class Dropper:
         return found
 
     def decide(self, data: Calibration) -> None:
+        if self._ledger.settled:
+            entries = [each for each in self._ledger.settled.pruned if each.unit == "layers"]
+            self._dropped = {each.name: [self._stacks[each.name][at] for at in each.removed] for each in entries}
+            self._ledger.entries += entries
+            return
         found = self._find(data.graphs)
         calls = {block: each for stack in found.values() for block, each in stack.items()}
         for step in self._steps:

@@ -36,8 +36,8 @@ class Pruner:
         depth = [step for step in plan.steps if isinstance(step, KeepLayers)]
         structured = [step for step in plan.steps if isinstance(step, Prune) and not step.is_sparse]
         sparse = [step for step in plan.steps if isinstance(step, Prune) and step.is_sparse]
-        self._dropper, self._cutter = Dropper(depth, self._ledger, source.model), Cutter(structured, self._ledger)
-        stages: list[tuple[Stage, object]] = [(self._dropper, depth), (self._cutter, structured)]
+        self.dropper, self.cutter = Dropper(depth, self._ledger, source.model), Cutter(structured, self._ledger)
+        stages: list[tuple[Stage, object]] = [(self.dropper, depth), (self.cutter, structured)]
         stages.append((Thinner(sparse, self._ledger, in_pieces), sparse))
         self._stages = [stage for stage, steps in stages if steps]
         self._decided = 0
@@ -57,14 +57,14 @@ class Pruner:
             self._decided = 0
 
     def widened(self, call: Call) -> Call:
-        return self._cutter.caches.widened(call)
+        return self.cutter.caches.widened(call)
 
     def apply(self, graph: Captured) -> None:
         for stage in self._stages:
             stage.apply(graph)
 
     def release(self, still_read: Collection[str]) -> None:
-        self._dropper.give_up_weights()
+        self.dropper.give_up_weights()
         self._ledger.release(still_read)
 
     @property
@@ -76,7 +76,7 @@ class Pruner:
         tensors, origins = self._constants.tensors, self._constants.origins
         order = {key: position for position, key in enumerate(tensors)}
         for key, layer in sorted(found, key=lambda each: order[origins.get(each[0], each[0])]):
-            if key in self._dropper.lost:
+            if key in self.dropper.lost:
                 yield layer.model_copy(update={"bytes": 0, "reason": None, "pruning": "dropped with its block"})
             elif key in self._ledger.restorers and self._constants.is_released(key) and not layer.format:
                 continue

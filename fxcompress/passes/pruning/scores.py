@@ -18,7 +18,7 @@ class Scorer:
         self.readers = {
             sites[layer.node]: layer.inputs for layer in group.consumers if layer.node in sites and layer.inputs
         }
-        self._makers = {sites[layer.node]: layer.outputs for layer in group.producers if layer.node in sites}
+        self.makers = {sites[layer.node]: layer.outputs for layer in group.producers if layer.node in sites}
 
     def _units(self, axis: Axis) -> Tensor:
         return self._group.units_along(self._factors, (axis,), 0)
@@ -32,7 +32,7 @@ class Scorer:
 
     @property
     def weights_per_unit(self) -> float:
-        ends = [*self.readers.items(), *self._makers.items()]
+        ends = [*self.readers.items(), *self.makers.items()]
         shares = (torch.Size(site.view.shape).numel() * (self._units(axis) >= 0).float().mean() for site, axis in ends)
         return float(sum(shares)) / self._group.units
 
@@ -46,12 +46,20 @@ class Scorer:
                     for _, matrix, units in self._matrices(site, site.matrices(self._device))
                 )
             )
-        for site, axis in self._makers.items():
+        for site, axis in self.makers.items():
             rows = site.matrices(self._device).square().sum(2).reshape(axis.size, -1).sum(1)
             layers.append(unit_sums(rows, self._units(axis), count))
         scores = torch.stack(layers).nan_to_num()  # type: ignore[arg-type]
         relative = (scores / scores.mean(1, keepdim=True).clamp(min=1e-30)).mean(0)
         return ranked_by_score(relative * self.weights_per_unit, self._group.families)
+
+    def by_l1(self) -> Ranking:
+        """DeepSpeed's score: the sum of the magnitudes in a unit's own rows."""
+        scores = torch.zeros(self._group.units)
+        for site, axis in self.makers.items():
+            rows = site.matrices(self._device).abs().sum(2).reshape(axis.size, -1).sum(1)
+            scores += unit_sums(rows, self._units(axis), len(scores))
+        return ranked_by_score(scores.nan_to_num(), self._group.families) if self.makers else self.by_magnitude()
 
     def by_error(self, steps: int, refits: bool) -> Ranking:
         count, readers, fixed = self._group.units, [], torch.zeros(self._group.units)

@@ -19,6 +19,7 @@ from fxcompress.graph.capture import Captured
 from fxcompress.graph.constants import Constants, View, as_constant, readers
 from fxcompress.graph.layers import geometry_of
 from fxcompress.graph.nodes import arguments, fake, op_name, op_of, operands
+from fxcompress.passes.ledger import Ledger
 
 
 @dataclass(eq=False)
@@ -26,6 +27,7 @@ class Site:
     view: View
     geometry: Geometry
     constants: Constants
+    may_shift: bool = True
     calls: list[Node] = field(default_factory=list)
     obstacle: str | None = None
     """Why its values must not change."""
@@ -47,7 +49,7 @@ class Site:
         """Whether a constant can be added to its outputs, which makes the inputs' means free to use."""
         biases = [arguments(node)["bias"] for node in self.calls]
         are_plain = all(bias is None or as_constant(bias, self.constants) for bias in biases)
-        return are_plain and not self.geometry.is_transposed
+        return self.may_shift and are_plain and not self.geometry.is_transposed
 
     def matrices(self, device: torch.device) -> Tensor:
         return self.geometry.matrices(self.view.of(self.constants.value(self.view.key, device).detach())).float()
@@ -76,10 +78,10 @@ class Site:
         return (max(0, sum(powers[0])) / max(1e-30, sum(powers[1]))) ** 0.5
 
 
-def find_sites(graphs: Sequence[Captured], constants: Constants) -> dict[Node, Site]:
+def find_sites(graphs: Sequence[Captured], ledger: Ledger) -> dict[Node, Site]:
     """By call. A weight that the model computes as it runs has no site."""
     sites: dict[View, Site] = {}
-    obstacles: dict[str, str] = {}
+    obstacles, constants = dict[str, str](), ledger.constants
     for source in (node for graph in graphs for node in graph.module.graph.find_nodes(op="get_attr")):
         for reader, node in readers(source):
             roles = [name for name, value in arguments(reader).items() if value is node]
@@ -87,8 +89,8 @@ def find_sites(graphs: Sequence[Captured], constants: Constants) -> dict[Node, S
             if weight is None or len(weight.shape) < 2 or 0 in weight.shape or not fake(node).is_floating_point():
                 obstacles[source.target] = f"it is also read by {op_name(reader.target)}"
             else:
-                geometry = geometry_of(reader)
-                sites.setdefault(weight.view, Site(weight.view, geometry, constants)).calls.append(reader)
+                site = Site(weight.view, geometry_of(reader), constants, ledger.shifts_biases)
+                sites.setdefault(weight.view, site).calls.append(reader)
     by_key = defaultdict(list)
     for view in sites:
         by_key[view.key].append(view)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxcompress import kernels
-from fxcompress.algorithms.budgets import Offer, share_of, shared_counts
-from fxcompress.algorithms.thinning import Quota, best_mask, block_sums, sparse_gpt, wanda_scores
+from fxcompress.algorithms.budgets import share_of, shared_counts
+from fxcompress.algorithms.thinning import Quota, best_mask, offer_of, sparse_gpt, wanda_scores
 from fxcompress.errors import PlanError
 from fxcompress.formats.pruned import (
     FLOAT,
@@ -23,7 +23,7 @@ from fxcompress.formats.pruned import (
     from_panels,
     to_panels,
 )
-from fxcompress.formats.quantized import ceil_div
+from fxcompress.formats.quantized import ceil_div, in_groups
 from fxcompress.formats.tiles import PANEL
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.capture import Captured
@@ -38,7 +38,7 @@ from fxcompress.passes.ledger import Ledger, Thinning, only_step
 from fxcompress.passes.pruning.sites import Site, find_sites, measure, weigh
 from fxcompress.report import Pruned
 from fxcompress.selection import require_matches
-from fxcompress.steps import Prune
+from fxcompress.steps import LEARNED_SCORES, Prune
 
 aten = torch.ops.aten
 
@@ -71,10 +71,6 @@ def _weight_error(old: Tensor, new: Tensor) -> float:
     return float((old - new).norm() / old.norm().clamp(min=1e-30))
 
 
-def _block(step: Prune) -> tuple[int, int]:
-    return step.block if step.unit == "blocks" else (1, 1)
-
-
 class Thinner:
     def __init__(self, steps: Sequence[Prune], ledger: Ledger, in_pieces: bool = False) -> None:
         self._steps, self._ledger, self._constants = steps, ledger, ledger.constants
@@ -101,7 +97,7 @@ class Thinner:
         return steps
 
     def decide(self, data: Calibration) -> None:
-        found = list(dict.fromkeys(find_sites(data.graphs, self._constants).values()))
+        found = list(dict.fromkeys(find_sites(data.graphs, self._ledger).values()))
         steps = self._select(found)
         weigh([site for site, step in steps.items() if step.weighs_layers], data)
         measure([site for site, step in steps.items() if step.uses_data], data)
@@ -122,9 +118,15 @@ class Thinner:
 
     def _thin(self, site: Site, step: Prune, quota: Quota, device: torch.device) -> None:
         [old], shift = site.matrices(device), None
-        method = "magnitude" if site.moments is None else step.method
+        method = "magnitude" if site.moments is None else step.score
         method = ("sparsegpt" if step.refit else "wanda") if method == "auto" else method
-        if site.moments and method == "sparsegpt":
+        if self._ledger.settled:
+            new, mask, method = (
+                old,
+                old != 0,
+                f"{step.method if step.method in LEARNED_SCORES else 'a mask'} in training",
+            )
+        elif site.moments and method == "sparsegpt":
             new, mask = sparse_gpt(old, site.moments.hessian(0, site.takes_shift), quota)
             shift = site.shift(old[None], new[None]) if site.takes_shift else None
         else:
@@ -140,8 +142,10 @@ class Thinner:
         self, site: Site, step: Prune, new: Tensor, mask: Tensor, shift: Tensor | None, note: dict[str, Any]
     ) -> None:
         key, constants = site.view.key, self._constants
-        dtype, is_tiled = constants.tensors[key].dtype, not any(side % PANEL for side in _block(step))
-        format = format_for(mask, is_tiled, step.window) if is_tiled or mask.shape[1] <= MOST_COLUMNS else None
+        dtype, is_tiled = constants.tensors[key].dtype, not any(side % PANEL for side in step.unit_shape)
+        # Cutting neurons out of a weight that was trained with N:M moves its windows.
+        window = step.window if step.window and in_groups(mask, step.window[1]).sum(2).max() <= step.window[0] else None
+        format = format_for(mask, is_tiled, window) if is_tiled or mask.shape[1] <= MOST_COLUMNS else None
         if format is None or (step.storage == "auto" and format.float_bytes(dtype) >= new.numel() * dtype.itemsize):
             why = "it would be no smaller compressed" if format else f"it has more than {MOST_COLUMNS} columns"
             thinned = _Thinned(constants.derive(key, new.to(dtype), "masked"), shift)
@@ -157,7 +161,7 @@ class Thinner:
 
     def apply(self, graph: Captured) -> None:
         tensors, editor = self._constants.tensors, Editor(graph.module, self._constants)
-        for layer, site in find_sites([graph], self._constants).items():
+        for layer, site in find_sites([graph], self._ledger).items():
             if site.view in self._thinned and (shift := self._thinned[site.view].shift) is not None:
                 self._ledger.shift_bias(editor, layer, shift)
 
@@ -173,22 +177,25 @@ class Thinner:
         rewrite(graph.module, [prune_weights], self._constants)
 
 
-def _quotas(step: Prune, sites: Sequence[Site], device: torch.device) -> list[Quota]:
-    block = _block(step)
+def own_quota(step: Prune, columns: int) -> Quota:
+    """For a layer that keeps the step's share by itself."""
     if step.window:
-        return [Quota(*step.window)] * len(sites)
+        return Quota(*step.window)
+    return Quota(share_of(ceil_div(columns, step.unit_shape[1]), step.share), None, step.unit_shape)
+
+
+def _quotas(step: Prune, sites: Sequence[Site], device: torch.device) -> list[Quota]:
+    block = step.unit_shape
     if step.budget == "layer":
-        return [Quota(share_of(ceil_div(site.view.shape[1], block[1]), step.share), None, block) for site in sites]
-    offers = []
-    for site in sites:
+        return [own_quota(step, site.view.shape[1]) for site in sites]
+
+    def scores(site: Site) -> Tensor:
         weight = site.matrices(device)
-        scores = (
-            wanda_scores(site.weighed(weight)[0], site.moments.hessian(0, step.refit))
-            if site.moments
-            else weight[0].square()
-        )
-        costs = block_sums(scores, block).sort().values.sum(0).cpu()
-        offers.append(Offer(len(costs), costs, scores.numel() / len(costs)))
+        if site.moments is None:
+            return weight[0].square()
+        return wanda_scores(site.weighed(weight)[0], site.moments.hessian(0, step.refit))
+
+    offers = [offer_of(scores(site), block) for site in sites]
     return [Quota(count, None, block) for count in shared_counts(offers, step.share)]
 
 

@@ -38,24 +38,29 @@ def _refusal(what: str, reason: str) -> CaptureError:
     )
 
 
+def flow_of(graphs: Sequence[Captured]) -> Flow:
+    flow = Flow()
+    for graph in graphs:
+        analyse(graph.module.graph, flow, free_outputs=cache_outputs(graph.arguments, graph.outputs))
+    return flow
+
+
 class Cutter:
     def __init__(self, steps: Sequence[Prune], ledger: Ledger) -> None:
         self._steps, self._ledger, self._constants = steps, ledger, ledger.constants
         self._flow = Flow()
         self._cuts: list[Cut] = []
         self._descriptions: dict[Axis, str] = {}
-        self._masks: dict[str, Masks] = {}
+        self.masks: dict[str, Masks] = {}
         """How each constant that a graph reads was cut. One that stays whole has none."""
-        self._keys: dict[str, str] = {}
+        self.keys: dict[str, str] = {}
         """The cut form of each constant that has one."""
         self._shifts: dict[View, Tensor] = {}
         self.caches = CacheSizes()
 
     def decide(self, data: Calibration) -> None:
-        flow = Flow()
-        for graph in data.graphs:
-            analyse(graph.module.graph, flow, free_outputs=cache_outputs(graph.arguments, graph.outputs))
-        choice = Choice(flow, self._steps, self._constants, data)
+        flow = flow_of(data.graphs)
+        choice = Choice(flow, self._steps, self._ledger, data)
         cuts = Cuts(flow.factors, choice.cuts)
         for key, whole in choice.refitted():
             self._cut_constant(key, whole, cuts.masks(flow.constants[key]))
@@ -67,7 +72,7 @@ class Cutter:
         self._descriptions = {group.leaf: f"{entry.unit} of {entry.name!r}" for group, entry in entries.items()}
 
     def _cut_constant(self, key: str, whole: Tensor, masks: Masks) -> None:
-        self._keys[key] = new = self._constants.derive(key, cut(whole, masks), "cut")
+        self.keys[key] = new = self._constants.derive(key, cut(whole, masks), "cut")
         self._ledger.note(new, key, whole.shape, f"cut from {'x'.join(map(str, whole.shape))}")
         self._ledger.restorers[key] = functools.partial(_restore, self._constants, new, masks, whole.shape)
 
@@ -88,7 +93,7 @@ class Cutter:
         ]
         weights = {layer: as_constant(arguments(layer.node)["weight"], self._constants) for layer in flow.layers}
         editor = Editor(graph.module, self._constants)
-        cut_graph(editor, flow, cuts, self._keys)
+        cut_graph(editor, flow, cuts, self.keys)
         for layer, weight in weights.items():
             if weight and weight.view in self._shifts:
                 shift = self._shifts[weight.view][cuts.mask((layer.outputs,), 0)]
@@ -110,9 +115,9 @@ class Cutter:
 
     def _cut_constants(self, wanted: dict[str, Masks]) -> None:
         for key, masks in wanted.items():
-            if not same_masks(masks, self._masks.get(key, masks)):
+            if not same_masks(masks, self.masks.get(key, masks)):
                 raise _refusal("units", f"it cuts {self._constants.names[key][0]} in another way than an earlier call")
-        self._masks |= wanted
+        self.masks |= wanted
         for key, masks in wanted.items():
-            if masks and key not in self._keys:
+            if masks and key not in self.keys:
                 self._cut_constant(key, self._constants.value(key).detach(), masks)

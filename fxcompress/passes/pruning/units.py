@@ -11,7 +11,7 @@ from fxcompress.graph.axes.groups import Group
 from fxcompress.graph.constants import Constants, as_constant
 from fxcompress.graph.nodes import arguments, module_of, op_of
 from fxcompress.passes.ledger import only_step
-from fxcompress.selection import require_matches
+from fxcompress.selection import matches, require_matches
 from fxcompress.steps import Prune
 
 aten = torch.ops.aten
@@ -57,4 +57,10 @@ def assign(groups: Sequence[Group], steps: Sequence[Prune], constants: Constants
         ]
         if step_for_group := only_step(choosing, makers[group][0].removesuffix(".weight"), "prune"):
             assigned[group] = step_for_group
+    for step in steps:
+        coupled = [name for group, own in assigned.items() if own is step for name in touched[group]]
+        for pattern in (each for each in step.related if not any(matches(each, name) for name in coupled)):
+            raise PlanError(
+                f"{pattern!r} is listed as related, but it neither makes nor reads the {step.unit} that go."
+            )
     return assigned

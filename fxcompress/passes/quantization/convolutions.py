@@ -11,8 +11,8 @@ from fxcompress import kernels
 from fxcompress.formats.windows import Window
 from fxcompress.graph.constants import Constants
 from fxcompress.graph.editing import Editor
-from fxcompress.graph.layers import geometry_of
-from fxcompress.graph.nodes import arguments, changes_after, fake, op_of
+from fxcompress.graph.layers import call_like, geometry_of
+from fxcompress.graph.nodes import changes_after, fake, op_of
 from fxcompress.graph.patterns import OpCall, any_of, call, var
 from fxcompress.graph.rewrite import Skip, rule, same_shape_and_type
 from fxcompress.graph.views import RESHAPES
@@ -46,10 +46,6 @@ def convolution_obstacle(shape: Sequence[int], window: Window, step: Quantize, d
     return None
 
 
-def _with(convolution: Node, **changes: Any) -> OpCall:
-    return call(kernels.quantized_convolution, *(arguments(convolution) | changes).values())
-
-
 def _unclamped(residual: Any) -> Any:
     return call(kernels.quantized_convolution, var(), var(), var(), residual, var(), var(), var(), None, None).named(
         "inner"
@@ -64,17 +60,17 @@ _LOW, _HIGH = (var(name).where(lambda bound: bound is None or type(bound) in (in
 def fuse_residual(inner: Node, other: Any) -> OpCall | Skip:
     if other is inner or not isinstance(other, Node) or not same_shape_and_type(fake(inner), fake(other)):
         return Skip("the addend is not another tensor like the result")
-    return _with(inner, residual=other)
+    return call_like(inner, residual=other)
 
 
 @rule(any_of(call(op, _UNCLAMPED) for op in (aten.relu, aten.relu_, aten.relu6, aten.relu6_)))
 def fuse_relu(node: Node, inner: Node) -> OpCall:
-    return _with(inner, low=0.0, high=6.0 if op_of(node) in (aten.relu6, aten.relu6_) else None)
+    return call_like(inner, low=0.0, high=6.0 if op_of(node) in (aten.relu6, aten.relu6_) else None)
 
 
 @rule(any_of(call(op, _UNCLAMPED, _LOW, _HIGH) for op in (aten.hardtanh, aten.hardtanh_, aten.clamp, aten.clamp_)))
 def fuse_clamp(inner: Node, low: float | None, high: float | None) -> OpCall:
-    return _with(inner, low=low, high=high)
+    return call_like(inner, low=low, high=high)
 
 
 FUSIONS = [fuse_residual, fuse_relu, fuse_clamp]

@@ -50,7 +50,9 @@ class Kept:
         format = replace(dense, columns=sparse.slots)
         if dense.binary:
             raise PlanError(f"{name!r} has sparse weights, and binary ones have no zero. Make them ternary.")
-        ladder = activation_formats(sparse, format) if format.bits >= NARROWEST_VALUES and not recipe.is_static else []
+        # A direct grid's groups are runs of the dense columns.
+        has_kernel = format.bits >= NARROWEST_VALUES and not (recipe.is_static or (recipe.direct and dense.groups > 1))
+        ladder = activation_formats(sparse, format) if has_kernel else []
         if recipe.activations:
             ladder = [each for each in ladder if each == recipe.activations]
         elif panels.is_cuda:

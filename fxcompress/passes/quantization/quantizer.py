@@ -12,6 +12,7 @@ from fxcompress import kernels
 from fxcompress.algorithms.precision import Evidence, Recipe, folded_gain, quantize_layer
 from fxcompress.errors import PlanError
 from fxcompress.formats.packing import CPU, pack, packed_bytes
+from fxcompress.formats.quantized import WeightFormat
 from fxcompress.graph.constants import View, as_constant, covers, readers
 from fxcompress.graph.nodes import arguments
 from fxcompress.graph.rewrite import rewrite
@@ -41,6 +42,7 @@ class Quantizer:
 
     def __init__(self, steps: Sequence[Quantize], ledger: Ledger, device: torch.device) -> None:
         self.steps, self.constants, self._thinnings = steps, ledger.constants, ledger.thinnings
+        self._on_grid = ledger.settled.on_grid if ledger.settled else ()
         self.device = device
         """The work is done there, and for its kernels."""
         self.has_data = False
@@ -96,11 +98,14 @@ class Quantizer:
         weight = candidate.view.of(self.constants.value(key).detach())
         if not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
             self._reasons[key] = "it holds NaN or infinity"
-        elif not candidate.kept and packed_bytes(candidate.format, self.device) >= weight.nbytes:
+        elif not candidate.kept and self._gains_nothing(key, candidate.format, weight):
             self._reasons[key] = "it would be no smaller when packed"
         else:
             return True
         return False
+
+    def _gains_nothing(self, key: str, format: WeightFormat, weight: Tensor) -> bool:
+        return packed_bytes(format, self.device) >= weight.nbytes and self.constants.names[key][0] not in self._on_grid
 
     def recipe(self, candidate: Candidate) -> Recipe:
         recipe = candidate.step.recipe(candidate.format, self.has_data)
@@ -162,7 +167,7 @@ class Quantizer:
             choice = kept.quantize(weight, candidate.format, recipe, evidence.rows, name, thinning)
             if choice is None:
                 weight, ops = kept.dense(weight), {"linear"}
-            if packed_bytes(choice.weight.format if choice else candidate.format, self.device) >= weight.nbytes:
+            if self._gains_nothing(view.key, choice.weight.format if choice else candidate.format, weight):
                 self._reasons[view.key] = "it would be no smaller when packed"
                 return
         quantized, activations, error, methods, shift = choice or quantize_layer(

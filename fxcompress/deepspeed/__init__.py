@@ -1,0 +1,1 @@
+"""DeepSpeed's configs, read as plans."""
