@@ -30,11 +30,19 @@ class Recipe(NamedTuple):
     losses: Losses = Losses(attention=0.1)
 
 
+def few_levels(kind):
+    """Two small layers that every answer depends on keep 4 bits."""
+    small = ["position_embeddings", "classifier"]
+    return Plan(Quantize(type=kind, exclude=small), Quantize(bits=4, include=small))
+
+
+SOFT_LOGITS_AND_ATTENTION = Losses(output=0.2, attention=0.1, temperature=4)
+SOFT_LOGITS = Losses(output=0.2, attention=0, temperature=4)
 RECIPES = {
     "neurons": Recipe(Plan(Prune(unit="neurons", keep=0.25), Quantize(bits=4, group=32, symmetric=False)), 600, 1e-4),
-    "layers": Recipe(Plan(KeepLayers(layers=[0, 2, 5]), Quantize(bits=8)), 700, 1e-4),
-    "ternary": Recipe(Plan(Quantize(type="ternary")), 800, 2e-4),
-    "binary": Recipe(Plan(Quantize(type="binary")), 1300, 3e-4),
+    "layers": Recipe(Plan(KeepLayers(layers=[0, 2, 4]), Quantize(bits=8)), 2400, 1.5e-4, SOFT_LOGITS),
+    "ternary": Recipe(few_levels("ternary"), 1000, 2e-4, SOFT_LOGITS_AND_ATTENTION),
+    "binary": Recipe(few_levels("binary"), 1500, 3e-4, SOFT_LOGITS_AND_ATTENTION),
 }
 
 

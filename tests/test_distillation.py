@@ -79,6 +79,14 @@ def test_attention_and_states_are_matched_without_padding_and_cut_heads(kind, se
     assert 0 < seen[-1] < seen[1] / 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["end_to_end", "layerwise"])
+def test_what_a_dropped_block_leaves_behind_is_no_state(method):
+    model, batch = tiny("t5", 2), {**prompts(5, 7), "decoder_input_ids": prompts(3, 3)["input_ids"]}
+    small = distill(model, KeepLayers(layers=[1]), [batch], steps=2, method=method, progress=False)
+    assert [each.kept for each in small.report.pruned] == [[1], [1]]
+
+
 def test_cut_channels_are_left_out_of_the_comparison():
     model, x = TinyResNet().eval(), torch.randn(16, 3, 4, 4)
     plan = Prune(unit="channels", keep=0.5, method="magnitude", refit=False)

@@ -79,6 +79,9 @@ def test_the_converted_module_is_the_trained_one(plan):
     assert relative_error(trainable(x).detach(), untrained) > 0.05
     small = assert_converts(trainable, torch.randn(9, 64))
     assert small.report.ratio > 1.7
+    expected = small(x)
+    train(trainable, x)
+    assert torch.equal(small(x), expected)
     assert all(torch.equal(before[name], each) for name, each in model.state_dict().items())
 
 
@@ -127,9 +130,9 @@ def test_a_language_model_generates_and_saves_after_training(tmp_path):
 
 @pytest.mark.parametrize("implementation", ["sdpa", slow("eager")])
 def test_sparse_attention_is_trained(implementation):
-    model, batch = tiny("bert", _attn_implementation=implementation), prompts(40, 50, side="right")
+    model, batch = tiny("gpt2", _attn_implementation=implementation), prompts(40, 50, side="right")
     trainable = prepare(model, SparseAttention(mode="local_sliding_window", block=16), example_inputs=batch)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile() as profile, torch.autocast("cpu", torch.bfloat16):
         train(trainable, batch, 1)
     assert "fxcompress::sparse_attention_backward" in {each.key for each in profile.key_averages()}
     assert "fxcompress.sparse_attention" in op_names(assert_converts(trainable, batch))

@@ -100,7 +100,7 @@ def leave_out(editor: Editor, run: Run) -> None:
     assert run.exit is not None
     [output], inside = editor.graph.find_nodes(op="output"), set(run.nodes)
     for node in run.nodes:
-        if node is not run.exit and output in node.users and base_of(node) in inside and _reads_a_layer(node, inside):
+        if node is not run.exit and output in node.users and base_of(node) in inside and reads_a_layer(node, inside):
             output.replace_input_with(node, editor.build(output, _zeros(fake(node))))
     run.exit.replace_all_uses_with(run.entry)
     needed = _still_needed(run)
@@ -136,7 +136,7 @@ def _erase_with_sizes(editor: Editor, node: Node) -> None:
     editor.erase(node)
 
 
-def _reads_a_layer(node: Node, inside: set[Node]) -> bool:
+def reads_a_layer(node: Node, inside: set[Node]) -> bool:
     return any(op_of(each) in LAYERS for each in ancestors(node, stop=lambda each: each not in inside) & inside)
 
 

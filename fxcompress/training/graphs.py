@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from fxcompress import kernels
 from fxcompress.errors import CaptureError
 from fxcompress.formats.windows import Window
 from fxcompress.graph.axes.arithmetic import LAYERS
@@ -41,6 +42,13 @@ class Context(NamedTuple):
 
     def layer(self, number: int, op: Any, window: str | None, settings: dict[str, Any]) -> Tensor:
         return self.layers[number](op, settings, Window.parse(window) if window else None, self.moment, self.tensor)
+
+    def attend(self, args: Sequence[Any]) -> Any:
+        """Autocast does this for torch's own attention."""
+        if torch.is_autocast_enabled(self.device.type):
+            dtype = torch.get_autocast_dtype(self.device.type)
+            args = [*(each.to(dtype) for each in args[:3]), *args[3:]]
+        return kernels.sparse_attention(*args)
 
     def without_autocast(self, op: Any, args: Any, kwargs: Any) -> Any:
         with torch.autocast(self.device.type, enabled=False):
@@ -106,6 +114,8 @@ class TrainingGraph:
                 node.meta.get(WITHOUT_AUTOCAST) and op_of(node) in (*PRODUCTS, *LAYERS, aten.einsum)
             ):
                 ask(node, "without_autocast", node.target, node.args, node.kwargs)
+            elif node.target == kernels.sparse_attention:
+                ask(node, "attend", node.args)
             elif node.op == "get_attr" and node.target in self.keys:
                 ask(node, "tensor", node.target)
 

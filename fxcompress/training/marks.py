@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxcompress.errors import PlanError
-from fxcompress.graph.blocks import Run, runs
+from fxcompress.graph.blocks import Run, reads_a_layer, runs
 from fxcompress.graph.capture import Captured
 from fxcompress.graph.nodes import ancestors, arguments, changes_after, fake, module_of, op_of, operands
 from fxcompress.graph.padding import common_start
@@ -50,10 +50,10 @@ def _scores(attention: Node) -> Node:
 
 
 def _exit(run: Run) -> Node | None:
-    leaving = (node for node in reversed(run.nodes) if not {*node.users} <= {*run.nodes})
-    return run.exit or next(
-        (node for node in leaving if getattr(fake(node), "dtype", torch.bool).is_floating_point), None
-    )
+    """None for what is left of a dropped block, such as the position bias that it makes for the others."""
+    inside = set(run.nodes)
+    leaving = (node for node in reversed(run.nodes) if isinstance(fake(node), Tensor) and not {*node.users} <= inside)
+    return run.exit or next((node for node in leaving if reads_a_layer(node, inside)), None)
 
 
 def _unchanging(node: Node) -> Node:
@@ -77,6 +77,7 @@ class Marker:
         for stack, blocks in self.stacks.items():
             found = {} if any(stack.startswith(f"{each}.".lstrip(".")) for each in outer) else runs(graph, blocks)
             outer += [stack] * bool(found)
+            found = {block: calls for block, calls in found.items() if any(map(_exit, calls))}
             for number, run in enumerate(next(iter(found.values()), ())):
                 yield from [(Mark("entry", stack, number), run.entry)] if run.entry else ()
             for block, calls in found.items():

@@ -80,6 +80,13 @@ class LearnedMask(nn.Module):
         self.step, self._quota, self._shape, self._shards = step, quota, weight.shape, shards
         self.scores = nn.Parameter(block_sums(weight.abs(), quota.block) / (quota.block[0] * quota.block[1]))
 
+    def get_extra_state(self) -> Tensor:
+        """A global budget was shared out on weights or data that a resumed run may not have."""
+        return torch.tensor(self._quota.kept)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._quota = self._quota._replace(kept=int(state))
+
     def _best(self, scores: Tensor) -> Tensor:
         return best_mask(scores - scores.min(), self._quota._replace(block=(1, 1)))
 
@@ -103,6 +110,12 @@ class Gate(nn.Module):
         self.step, self._count = step, count
         scores = (ranks * (_SCORE_RANGE * families / units)).view(families, -1)
         self.scores: Tensor = nn.Parameter(scores) if step.method == "topk" else nn.Buffer(scores)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._count)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._count = int(state)
 
     def kept(self, moment: Moment) -> Tensor:
         if moment.step < self.step.start:

@@ -51,9 +51,8 @@ def test_step(race, record, name, plan, count, length):
     step()
     stepped = time.perf_counter()
     convert(trainable)
-    record(
-        f"prepare {prepared - start:.1f} s, first step {stepped - prepared:.1f} s, convert {time.perf_counter() - stepped:.1f} s"
-    )
+    times = prepared - start, stepped - prepared, time.perf_counter() - stepped
+    record("prepare {:.1f} s, first step {:.1f} s, convert {:.1f} s".format(*times))
     race(
         step,
         {"float": stepper(copy.deepcopy(model), batch)},
