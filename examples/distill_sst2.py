@@ -42,7 +42,7 @@ RECIPES = {
     "neurons": Recipe(Plan(Prune(unit="neurons", keep=0.25), Quantize(bits=4, group=32, symmetric=False)), 600, 1e-4),
     "layers": Recipe(Plan(KeepLayers(layers=[0, 2, 4]), Quantize(bits=8)), 2400, 1.5e-4, SOFT_LOGITS),
     "ternary": Recipe(few_levels("ternary"), 1000, 2e-4, SOFT_LOGITS_AND_ATTENTION),
-    "binary": Recipe(few_levels("binary"), 1500, 3e-4, SOFT_LOGITS_AND_ATTENTION),
+    "binary": Recipe(few_levels("binary"), 1200, 3e-4, SOFT_LOGITS_AND_ATTENTION),
 }
 
 
