@@ -79,7 +79,7 @@ class ActivationSettings(Shared):
 
 
 class ActivationBits(Section):
-    bits: Literal[4, 8]
+    bits: Annotated[int, Field(ge=4, le=8, multiple_of=4)]
 
 
 class SparseSettings(Shared):
