@@ -38,8 +38,8 @@ def text(batch, length):
     [
         (zoo.DISTILBERT, {("padding",)}),
         slow(zoo.SMOLLM2, {("causal", "padding")}),
-        (zoo.T5, {("padding", "bias"), ("causal", "bias"), ()}),
-        (zoo.VIT, {()}),
+        slow(zoo.T5, {("padding", "bias"), ("causal", "bias"), ()}),
+        slow(zoo.VIT, {()}),
     ],
 )
 @torch.no_grad()

@@ -28,9 +28,9 @@ def halves(*units):
         (zoo.BERT, {"heads": 72, "neurons": 18432}),
         (zoo.GPT2, {"heads": 72, "neurons": 18432}),
         slow(zoo.SMOLLM2, {"heads": 90, "neurons": 23040}),
-        (zoo.VIT, {"heads": 72, "neurons": 18432}),
+        slow(zoo.VIT, {"heads": 72, "neurons": 18432}),
         slow(zoo.T5, {"heads": 72, "neurons": 12288}),
-        (zoo.RESNET, {"channels": 5728}),
+        slow(zoo.RESNET, {"channels": 5728}),
     ],
 )
 def test_the_cut_model_equals_the_masked_one(tmp_path, name, removed):
@@ -57,7 +57,7 @@ def tiny(kind):
     return auto.from_config(transformers.AutoConfig.for_model(kind, **sizes, **others[kind])).eval()
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", slow("t5")])
 def test_decoding_with_a_cache_of_fewer_heads_and_layers(tmp_path, kind):
     model, ids = tiny(kind), torch.randint(100, (2, 9))
 
