@@ -249,9 +249,10 @@ class Prune(Step):
             raise ValueError(f"N:M keeps N of every M weights, so it needs 0 < N < M <= {LARGEST_WINDOW}")
         if self.keep is None and not self.window:
             raise ValueError(f"keep is missing: the share of the {self.unit} that stays, such as 0.5")
-        methods = ("wanda", "sparsegpt", "snip_momentum") if self.is_sparse else ("second_order",)
-        if self.method not in ("auto", "magnitude", "l1", "topk", *methods):
-            raise ValueError(f"the methods for {self.unit} are magnitude, l1, topk and {' and '.join(methods)}")
+        own = ("wanda", "sparsegpt", "snip_momentum") if self.is_sparse else ("second_order",)
+        methods = "magnitude", "l1", "topk", *own
+        if self.method not in ("auto", *methods):
+            raise ValueError(f"the methods for {self.unit} are {', '.join(methods[:-1])} and {methods[-1]}")
         if self.method != "snip_momentum" and (self.end is not None or self.stride != 1):
             raise ValueError("end and stride are for the gradual method, snip_momentum")
         if self.end is not None and self.end < self.start:

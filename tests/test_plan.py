@@ -33,7 +33,7 @@ def test_files_as_editors_save_them(tmp_path, name, text, encoding):
         ({"steps": [{"quantise": {}}]}, "Did you mean 'quantize'"),
         ({"steps": [{"quantize": {"bit": 4}}]}, "unknown key 'bit'. Did you mean 'bits'"),
         ({"steps": [{"quantize": None, "bits": 4}]}, "one name with its settings under it"),
-        ({"steps": [{"quantize": {"bits": 5}}]}, "bits: Input should be 1, 2, 3, 4 or 8"),
+        ({"steps": [{"quantize": {"bits": 5}}]}, "bits is 1, 2, 3, 4 or 8"),
         ({"steps": [{"quantize": {"group": 24}}]}, "multiple of 16"),
         ({"steps": [{"quantize": {"include": []}}]}, "at least 1"),
         ({"steps": [{"quantize": {"group": 32, "activations": "int8/64"}}]}, "same group"),

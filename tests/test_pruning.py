@@ -399,7 +399,7 @@ def test_too_little_data_does_no_harm(data, step):
         ({"prune": {"unit": "4:2"}}, "0 < N < M"),
         ({"prune": {"unit": "2:4", "keep": 0.5}}, "keep does not apply to 2:4"),
         ({"prune": {"unit": "weights", "keep": 0.5, "block": [4, 1]}}, "block does not apply"),
-        ({"prune": {"unit": "heads", "keep": 0.5, "method": "wanda"}}, "are magnitude and second_order"),
+        ({"prune": {"unit": "heads", "keep": 0.5, "method": "wanda"}}, "are magnitude, l1, topk and second_order"),
         ({"keep_layers": {}}, "either layers"),
         ({"keep_layers": {"layers": [2, 1]}}, "stay in their order"),
     ],

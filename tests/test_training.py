@@ -2,6 +2,9 @@
 
 import copy
 import io
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from helpers import (
     mlp,
     op_names,
     relative_error,
+    shared_file,
     slow,
     tokens,
 )
@@ -356,8 +360,31 @@ def test_misuse_is_named():
     ):
         with pytest.raises(TypeError, match=r"prepared already|result of|use autocast|only holds"):
             misuse()
+    with pytest.raises(TypeError, match="Use DistributedDataParallel"):
+        trainable._replicate_for_data_parallel()
     with pytest.raises(TypeError, match="convert"):
         fxcompress.compile(trainable, INT8)
     trainable.model[0].bias.data[0] = torch.nan
     with pytest.raises(FloatingPointError, match=r"0\.bias holds NaN"):
         convert(trainable, example_inputs=x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["prune_digits.py", "--epochs", "1"], "cut, refitted and trained"),
+        (["distill_sst2.py", "layers", "--steps", "2"], "5.8x smaller"),
+    ],
+)
+def test_the_examples_run(arguments, message):
+    pytest.importorskip("sklearn")
+    data = [shared_file("data/sst2")] if "sst2" in arguments[0] else []
+    command = [
+        sys.executable,
+        Path(__file__).parents[1] / "examples" / arguments[0],
+        *arguments[1:2],
+        *data,
+        *arguments[2:],
+    ]
+    assert message in subprocess.run(command, capture_output=True, text=True, check=True).stdout

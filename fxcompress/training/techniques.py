@@ -67,5 +67,5 @@ class Techniques(nn.Module):
 
     def final_cuts(self) -> Iterator[Pruned]:
         for entry, gate in self.gated:
-            update = {"removed": tuple((~gate.kept(END)).nonzero()[:, 0].tolist())}
+            update = {"removed": tuple((~gate.kept(END).cpu()).nonzero()[:, 0].tolist())}
             yield entry.model_copy(update=update | ({"method": "topk"} if gate.step.method == "topk" else {}))

@@ -151,6 +151,12 @@ class Trainable(Scheduled):
         self.planner.follow(moved.device, {})
         return super()._apply(fn, recurse)
 
+    def _replicate_for_data_parallel(self) -> Self:
+        """Replicas would read the first GPU's tensors, and no schedule would advance."""
+        raise TypeError(
+            "A trainable module cannot run in nn.DataParallel. Use DistributedDataParallel, as under torchrun."
+        )
+
     @property
     def device(self) -> torch.device:
         return self._device
