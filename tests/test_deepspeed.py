@@ -165,6 +165,16 @@ def test_differences_are_reported_and_the_plan_is_saved(tmp_path):
     assert fxcompress.load(tmp_path).plan == small.plan
 
 
+def test_the_backend_takes_the_steps_in_place_of_the_config():
+    plan = Plan.parse(config(weight_quantization=technique(a=weights(8, "*"))))
+    with pytest.raises(PlanError, match="for_model"):
+        fxcompress.backend(plan)
+    model, x = mlp(), torch.randn(2, 64)
+    with torch.no_grad():
+        found = torch.compile(model, backend=fxcompress.backend(plan.for_model(model)))(x)
+    torch.testing.assert_close(found, fxcompress.compile(model, plan)(x))
+
+
 def test_the_sparse_attention_section_is_a_step():
     section = {"mode": "bigbird", "block": 16, "num_local_blocks": 4, "num_random_blocks": 1}
     assert Plan.parse({"fp16": {"enabled": True}, "sparse_attention": section}).steps == (
