@@ -289,6 +289,11 @@ class Prune(Step):
         return self.block if self.unit == "blocks" else (1, 1)
 
     @property
+    def is_tiled(self) -> bool:
+        """Whether its blocks are whole tiles of the kernels."""
+        return not any(side % PANEL for side in self.unit_shape)
+
+    @property
     def score(self) -> str:
         """The kind of method that chooses without training."""
         return "auto" if self.method in LEARNED_SCORES else "magnitude" if self.is_by_size else self.method

@@ -39,7 +39,7 @@ from fxcompress.steps import KeepLayers, Prune, Quantize, Step
 from fxcompress.training.layers import FoldedNorm, Gated
 from fxcompress.training.masks import Gate, GradualMask, LearnedMask, Mask
 from fxcompress.training.rounding import Rounding, training_form
-from fxcompress.training.schedules import last_change
+from fxcompress.training.schedules import is_gradual
 from fxcompress.training.techniques import Techniques
 
 aten = torch.ops.aten
@@ -74,7 +74,7 @@ class _Masker(Thinner):
     def _thin(self, site: Site, step: Prune, quota: Quota, device: torch.device) -> None:
         if step.method == "topk":
             self._add(site, LearnedMask(step, quota, site.matrices(device)[0]))
-        elif step.method == "snip_momentum" and last_change(step):
+        elif is_gradual(step):
             self._add(site, GradualMask(step, torch.ones(site.view.shape, dtype=torch.bool)))
         else:
             super()._thin(site, step, quota, device)

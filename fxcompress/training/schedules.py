@@ -55,3 +55,8 @@ def last_change(step: Step) -> int:
         calls = max(_drops(step), default=0) + (math.ceil(1 / step.blend) if step.blend else 0)
         return max(step.start + max(0, calls - 1), activation_start(step))
     return 0
+
+
+def is_gradual(step: Prune) -> bool:
+    """One that is through at step 0 has seen no gradient, and chooses in one shot."""
+    return step.method == "snip_momentum" and last_change(step) > 0

@@ -11,13 +11,12 @@ from fxcompress.errors import PlanError
 from fxcompress.formats.packing import pack, unpack
 from fxcompress.formats.pruned import FLOAT, compress, format_for, to_panels
 from fxcompress.formats.quantized import ActivationFormat, QuantizedWeight
-from fxcompress.formats.tiles import PANEL
 from fxcompress.passes.pruning.sparse import own_quota
 from fxcompress.plan import Plan
 from fxcompress.steps import Prune, Quantize
 from fxcompress.training.masks import GradualMask, LearnedMask, Mask, thinned
 from fxcompress.training.rounding import Rounding, straight_through, training_form
-from fxcompress.training.schedules import END, Moment, density_at, last_change
+from fxcompress.training.schedules import END, Moment, density_at, is_gradual, last_change
 from fxcompress.training.shards import Shards
 
 
@@ -57,7 +56,7 @@ class SparseShard(nn.Module):
 
     def __init__(self, weight: Tensor, mask: Tensor, step: Prune) -> None:
         super().__init__()
-        self.format = format_for(mask, not any(side % PANEL for side in step.unit_shape), step.window)
+        self.format = format_for(mask, step.is_tiled, step.window)
         values, indices = compress(weight, mask, self.format)
         self.values, self.indices = nn.Buffer(to_panels(values)), nn.Buffer(indices)
 
@@ -100,7 +99,7 @@ class ShardCompression(nn.Module):
         quota = own_quota(step, self._shape[1])
         if step.method == "topk":
             return LearnedMask(step, quota, weight.float(), self._shards)
-        if step.method == "snip_momentum" and last_change(step):
+        if is_gradual(step):
             return GradualMask(step, torch.ones_like(weight, dtype=torch.bool))
         return Mask(step, self._shards.on_whole(lambda whole: best_mask(whole.float().square(), quota), weight))
 

@@ -1,6 +1,6 @@
 """Rank the units of one group, from the layers that make and read them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -36,6 +36,12 @@ class Scorer:
         shares = (torch.Size(site.view.shape).numel() * (self._units(axis) >= 0).float().mean() for site, axis in ends)
         return float(sum(shares)) / self._group.units
 
+    def _row_sums(self, size: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        """For each layer that makes the units, the summed sizes of each unit's weights."""
+        for site, axis in self.makers.items():
+            rows = size(site.matrices(self._device)).sum(2).reshape(axis.size, -1).sum(1)
+            yield unit_sums(rows, self._units(axis), self._group.units)
+
     def by_magnitude(self) -> Ranking:
         """Each layer counts alike, however large its weights are."""
         count, layers = self._group.units, []
@@ -46,19 +52,14 @@ class Scorer:
                     for _, matrix, units in self._matrices(site, site.matrices(self._device))
                 )
             )
-        for site, axis in self.makers.items():
-            rows = site.matrices(self._device).square().sum(2).reshape(axis.size, -1).sum(1)
-            layers.append(unit_sums(rows, self._units(axis), count))
+        layers += self._row_sums(torch.square)
         scores = torch.stack(layers).nan_to_num()  # type: ignore[arg-type]
         relative = (scores / scores.mean(1, keepdim=True).clamp(min=1e-30)).mean(0)
         return ranked_by_score(relative * self.weights_per_unit, self._group.families)
 
     def by_l1(self) -> Ranking:
         """DeepSpeed's score: the sum of the magnitudes in a unit's own rows."""
-        scores = torch.zeros(self._group.units)
-        for site, axis in self.makers.items():
-            rows = site.matrices(self._device).abs().sum(2).reshape(axis.size, -1).sum(1)
-            scores += unit_sums(rows, self._units(axis), len(scores))
+        scores = sum(self._row_sums(torch.abs), torch.zeros(self._group.units))
         return ranked_by_score(scores.nan_to_num(), self._group.families) if self.makers else self.by_magnitude()
 
     def by_error(self, steps: int, refits: bool) -> Ranking:

@@ -142,7 +142,7 @@ class Thinner:
         self, site: Site, step: Prune, new: Tensor, mask: Tensor, shift: Tensor | None, note: dict[str, Any]
     ) -> None:
         key, constants = site.view.key, self._constants
-        dtype, is_tiled = constants.tensors[key].dtype, not any(side % PANEL for side in step.unit_shape)
+        dtype, is_tiled = constants.tensors[key].dtype, step.is_tiled
         # Cutting neurons out of a weight that was trained with N:M moves its windows.
         window = step.window if step.window and in_groups(mask, step.window[1]).sum(2).max() <= step.window[0] else None
         format = format_for(mask, is_tiled, window) if is_tiled or mask.shape[1] <= MOST_COLUMNS else None
