@@ -1,6 +1,6 @@
 """Smaller and faster PyTorch models, by rewriting their torch.fx graph."""
 
-from fxcompress import rules, training
+from fxcompress import optim, rules, training
 from fxcompress.attention.functional import sparse_attention, sparse_matmul, sparse_softmax, to_dense, to_sparse
 from fxcompress.attention.layout import Layout
 from fxcompress.compiler import compile
@@ -14,6 +14,7 @@ from fxcompress.errors import (
     PlanError,
     RuleError,
     SaveError,
+    SkippedStepWarning,
 )
 from fxcompress.export.onnx_export import Comparison, export_onnx
 from fxcompress.export.saved import load, save
@@ -45,6 +46,7 @@ __all__ = [
     "Report",
     "RuleError",
     "SaveError",
+    "SkippedStepWarning",
     "SparseAttention",
     "backend",
     "compile",
@@ -52,6 +54,7 @@ __all__ = [
     "export_onnx",
     "fake_quantize",
     "load",
+    "optim",
     "quantize",
     "rules",
     "save",

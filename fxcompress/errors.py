@@ -9,7 +9,7 @@ class FxcompressError(Exception):
 
 
 class PlanError(FxcompressError, ValueError):
-    """A plan is malformed, or does not fit the model."""
+    """A plan or an option is malformed, or does not fit the model."""
 
 
 class CaptureError(FxcompressError, RuntimeError):
@@ -29,7 +29,7 @@ class SaveError(FxcompressError, ValueError):
 
 
 class LoadError(FxcompressError, ValueError):
-    """A saved module is missing, damaged or not safe to load."""
+    """A saved module or optimizer state is missing, damaged or not safe to load."""
 
 
 class ExportError(FxcompressError, RuntimeError):
@@ -38,6 +38,10 @@ class ExportError(FxcompressError, RuntimeError):
 
 class FusionWarning(UserWarning):
     """A graph gives the right results, but more slowly than it could."""
+
+
+class SkippedStepWarning(RuntimeWarning):
+    """An optimizer left the weights as they were, because a gradient was not finite."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -1,25 +1,21 @@
 """Plans: what to do to a model, as data."""
 
 import difflib
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.composer import MaxDepthExceededError
 from torch import nn
 
 from fxcompress.deepspeed.config import TRAINER_KEYS, Compression
 from fxcompress.deepspeed.translation import Translation
 from fxcompress.errors import PlanError, suggestion
 from fxcompress.settings import explain
+from fxcompress.settings_file import read_settings
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention, Step
 
-LARGEST_FILE = 64 << 10
-DEEPEST_YAML = 16
 _MISSPELT = 0.8
 
 _STEPS: dict[str, type[Step]] = {
@@ -149,28 +145,8 @@ def _step(entry: object, number: int) -> Step:
         raise PlanError(f"Step {number}, {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in settings:
-            raise ValueError(f"the key {key!r} appears twice")
-        settings[key] = value
-    return settings
-
-
 def _from_file(path: Path) -> Plan:
     if not path.is_file():
         presets = ", ".join(PRESETS)
         raise PlanError(f"{str(path)!r} is neither a preset ({presets}) nor a file.{suggestion(str(path), PRESETS)}")
-    if path.stat().st_size > LARGEST_FILE:
-        raise PlanError(f"{path} is larger than a plan may be ({LARGEST_FILE >> 10} KiB).")
-    try:
-        if path.suffix.lower() == ".json":
-            return _from_data(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
-        yaml = YAML(typ="safe", pure=True)
-        yaml.max_depth = DEEPEST_YAML
-        return _from_data(yaml.load(path.read_bytes()))
-    except (RecursionError, MaxDepthExceededError):
-        raise PlanError(f"{path} is nested far deeper than a plan is.") from None
-    except (ValueError, YAMLError) as error:
-        raise PlanError(f"{path}: {error}") from None
+    return read_settings(path, _from_data)

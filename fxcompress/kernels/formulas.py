@@ -110,18 +110,22 @@ class Draft:
     def __init__(self) -> None:
         self._positions: dict[Term, int] = {}
 
-    def _add(self, term: Term) -> Symbol:
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return tuple(self._positions)
+
+    def add(self, term: Term) -> Symbol:
         return Symbol(self, self._positions.setdefault(term, len(self._positions)))
 
     def read(self, operand: int, op: str = "input") -> Symbol:
-        return self._add(Term(op, number=operand))
+        return self.add(Term(op, number=operand))
 
     def apply(self, op: str, *operands: Symbol | float) -> Symbol:
         symbols = [
-            each if isinstance(each, Symbol) else self._add(Term("number", (), ctypes.c_float(each).value))
+            each if isinstance(each, Symbol) else self.add(Term("number", (), ctypes.c_float(each).value))
             for each in operands
         ]
-        return self._add(Term(op, tuple(each.position for each in symbols)))
+        return self.add(Term(op, tuple(each.position for each in symbols)))
 
     def finish(self, result: Symbol) -> Formula:
-        return Formula(tuple(self._positions)[: result.position + 1])
+        return Formula(self.terms[: result.position + 1])

@@ -74,22 +74,22 @@ def inner_sizes(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @triton.constexpr_function
-def _length(formula: str) -> int:
+def length(formula: str) -> int:
     return len(formula.splitlines())
 
 
 @triton.constexpr_function
-def _op(formula: str, at: int) -> str:
+def op_at(formula: str, at: int) -> str:
     return formula.splitlines()[at].split()[0]
 
 
 @triton.constexpr_function
-def _number(formula: str, at: int) -> float:
+def number_at(formula: str, at: int) -> float:
     return float(formula.splitlines()[at].split()[1])
 
 
 @triton.constexpr_function
-def _index(formula: str, at: int, word: int = 1) -> int:
+def index_at(formula: str, at: int, word: int = 1) -> int:
     return int(float(formula.splitlines()[at].split()[word]))
 
 
@@ -119,7 +119,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _apply(op: tl.constexpr, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+def apply(op: tl.constexpr, first: tl.tensor, last: tl.tensor) -> tl.tensor:
     if op == "add":
         return first + last
     elif op == "sub":
@@ -159,20 +159,20 @@ def evaluate(
     `known` holds the rows' means, or the given operands of a formula that has none.
     """
     values = ()
-    for at in tl.static_range(_length(formula) if last < 0 else last + 1):
-        if _op(formula, at) == "number":
-            value = tl.full((), _number(formula, at), tl.float32)
-        elif _op(formula, at) == "given":
-            value = known[_index(formula, at)]
-        elif _op(formula, at) == "mean":
+    for at in tl.static_range(length(formula) if last < 0 else last + 1):
+        if op_at(formula, at) == "number":
+            value = tl.full((), number_at(formula, at), tl.float32)
+        elif op_at(formula, at) == "given":
+            value = known[index_at(formula, at)]
+        elif op_at(formula, at) == "mean":
             value = known[_means_before(formula, at)]
-        elif _op(formula, at) == "input":
-            value = read(operands[_index(formula, at)], places, columns, inside)
-        elif _op(formula, at) == "turned":
-            value = read(operands[_index(formula, at)], places, (columns + width // 2) % width, inside)
+        elif op_at(formula, at) == "input":
+            value = read(operands[index_at(formula, at)], places, columns, inside)
+        elif op_at(formula, at) == "turned":
+            value = read(operands[index_at(formula, at)], places, (columns + width // 2) % width, inside)
             value = tl.where(columns < width // 2, -value, value)
         else:
-            value = _apply(_op(formula, at), values[_index(formula, at)], values[_index(formula, at, -1)])
+            value = apply(op_at(formula, at), values[index_at(formula, at)], values[index_at(formula, at, -1)])
         values += (value,)  # type: ignore[assignment]
     return value
 
@@ -188,13 +188,13 @@ def row_means(
 ) -> tl.tuple:
     """Each takes a pass over the rows, `tile` columns at a time. They have the shape of `is_row`, [rows, 1]."""
     means = ()
-    for at in tl.static_range(_length(formula)):
-        if _op(formula, at) == "mean":
+    for at in tl.static_range(length(formula)):
+        if op_at(formula, at) == "mean":
             sums = tl.zeros((is_row.shape[0], tile), tl.float32)
             for start in range(0, width, tile):
                 columns = start + tl.arange(0, tile)[None, :]
                 inside = is_row & (columns < width)
-                values = evaluate(formula, operands, means, places, columns, inside, width, _index(formula, at))
+                values = evaluate(formula, operands, means, places, columns, inside, width, index_at(formula, at))
                 sums += tl.where(inside, values, 0.0)
             means += (tl.sum(sums, 1, keep_dims=True) / width,)  # type: ignore[assignment]
     return means

@@ -1,0 +1,100 @@
+"""Tell `DistributedDataParallel` when to leave gradients as they are, and know which ones it left."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fxcompress.optim.workers import Workers
+
+
+class Compressor(Protocol):
+    def wants_local_gradients(self) -> bool: ...
+
+    def before_forward(self) -> None: ...
+
+
+_links: "weakref.WeakKeyDictionary[DistributedDataParallel, Link]" = weakref.WeakKeyDictionary()
+
+
+class Link:
+    """One for each module, because its communication hook can be neither replaced nor removed.
+
+    A backward pass averages all gradients or none. Clipping by their joint norm scales local ones differently on each
+    rank, so whatever needs an exact mean must then get it afterwards, in its optimizer's step.
+    """
+
+    def __init__(self, module: DistributedDataParallel) -> None:
+        self._group, self.workers = module.process_group, Workers(module.process_group)
+        self.optimizers: weakref.WeakSet[Compressor] = weakref.WeakSet()
+        self._arrived: dict[Tensor, bool] = {}
+        """Whether each gradient is local, from its backward pass until its step."""
+        module.register_comm_hook(self, Link._reduce)
+        module.register_forward_pre_hook(_before_forward)
+
+    @staticmethod
+    def of(module: DistributedDataParallel) -> "Link":
+        if module not in _links:
+            _watch_other_optimizers()
+            _links[module] = Link(module)
+        return _links[module]
+
+    def _reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        is_local = self.workers.count > 1 and any(each.wants_local_gradients() for each in self.optimizers)
+        # Sparse gradients, which only another optimizer takes, are left to the process group.
+        is_local = is_local and not bucket.buffer().is_sparse
+        self._arrived.update(dict.fromkeys(bucket.parameters(), is_local))
+        return self._share_overflow(bucket) if is_local else allreduce_hook(self._group, bucket)
+
+    def _share_overflow(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """A non-finite bucket on one rank puts a NaN in each of its gradients on all ranks, as averaging would.
+
+        So a gradient scaler, or a loop that skips bad batches, decides alike everywhere.
+        """
+        buffer, sizes = bucket.buffer(), [each.numel() for each in bucket.parameters() if each.numel()]
+        firsts = torch.tensor(list(itertools.accumulate(sizes, initial=0))[:-1], dtype=torch.int64, device="cpu")
+        firsts = firsts.to(buffer.device, non_blocking=True)
+        zero_or_nan = buffer.sum(0, keepdim=True, dtype=torch.float32).mul_(0)
+        shared = dist.all_reduce(zero_or_nan, group=self._group, async_op=True).get_future()
+        return shared.then(lambda done: buffer.index_add_(0, firsts, done.value()[0].to(buffer).expand(len(firsts))))
+
+    def check_arrival(self, parameter: Tensor, name: str) -> None:
+        if parameter not in self._arrived:
+            raise RuntimeError(
+                f"The gradient of {name} did not pass through the attached DistributedDataParallel in this step. "
+                "Call that module, not the one inside it, run the last backward pass outside no_sync(), and give the "
+                "optimizer only parameters that required gradients when the module was made."
+            )
+
+    def take(self, parameters: Iterable[Tensor], is_exact: bool) -> bool:
+        """For a step. With `is_exact`, their gradients are the ranks' mean afterwards. Returns whether any changed."""
+        local = [each.grad for each in parameters if self._arrived.pop(each, False) and each.grad is not None]
+        if is_exact:
+            with torch.no_grad():
+                self.workers.average(local)
+        return is_exact and bool(local)
+
+
+def _before_forward(module: Any, _: Any) -> None:
+    for optimizer in _links[module].optimizers if module in _links else ():
+        optimizer.before_forward()
+
+
+def _before_step(optimizer: Any, *_: Any) -> None:
+    for link in list(_links.values()):
+        if optimizer not in link.optimizers:
+            link.take((each for group in optimizer.param_groups for each in group["params"]), is_exact=True)
+
+
+@functools.cache
+def _watch_other_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
