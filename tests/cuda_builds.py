@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import triton
+from gpu_optimizers import trained
 from random_attention import random_call
 from random_formulas import GATE, GELU, LAYER_NORM, RESIDUAL, RMS_NORM, ROTARY, random_operands, written
 from simulated_gpu import properties
@@ -23,12 +24,14 @@ from fxcompress.formats.fragments import layout_of
 from fxcompress.formats.pruned import SparseFormat
 from fxcompress.formats.quantized import ActivationFormat, WeightFormat
 from fxcompress.kernels.convolution_call import Convolution
-from fxcompress.kernels.cuda import attention, convolution, embedding, groupwise, pruned, routes, rows, tilings
+from fxcompress.kernels.cpu import sweep as cpu_sweep
+from fxcompress.kernels.cuda import attention, convolution, embedding, groupwise, pruned, routes, rows, sweep, tilings
 from fxcompress.kernels.cuda.attention_work import default_tiling
 from fxcompress.kernels.cuda.formulas import Source
 from fxcompress.kernels.cuda.results import Epilogue
 from fxcompress.kernels.groupwise_call import Backend
 from fxcompress.kernels.pruned_call import Formats
+from fxcompress.optim import OnebitLamb, ZeroOneAdam
 
 CASES = [
     ("8192x8192 int4/128", "float", torch.bfloat16),
@@ -176,6 +179,18 @@ def fused_launches(gpu, cases=FUSED_CASES[:1], token_counts=(1, 512)):
 
 def all_fused_launches(gpu):
     return fused_launches(gpu, FUSED_CASES, (1, 32, 64, 128, 256, 512, 4096))
+
+
+def sweep_launches(gpu):
+    """The sweeps are those that run on the CPU."""
+    with torch.device("cpu"), mock.patch.object(cpu_sweep, "run_sweep", wraps=cpu_sweep.run_sweep) as run:
+        for kind, dtype in ((OnebitLamb, torch.bfloat16), (ZeroOneAdam, torch.float32)):
+            trained(kind, [(40,)], dtype, "cpu", steps=4)
+        sweeps = dict.fromkeys(call.args[0] for call in run.call_args_list)
+    for each in sweeps:
+        yield {"case": " ".join(each.names), "type": ""}
+        table = torch.empty(4, 4, dtype=torch.int64)
+        sweep.launch(each, table, table, torch.empty(3, 4), 64)
 
 
 def builds(family, capability):

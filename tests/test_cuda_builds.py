@@ -76,6 +76,13 @@ def test_narrow_formats_convolutions_and_quantizers_fit_the_gpu(tmp_path, capabi
         assert "STS" not in kernel["loop"], kernel
 
 
+@pytest.mark.parametrize("capability", [slow("8.0"), slow("9.0")])
+def test_the_optimizers_kernels_keep_everything_in_registers(tmp_path, capability):
+    kernels = json.loads(run_script("tests/cuda_builds.py", "sweep", capability, TRITON_CACHE_DIR=str(tmp_path)))
+    assert {kernel["name"] for kernel in kernels} == {"sweep_kernel"}
+    assert [kernel for kernel in kernels if kernel["spills"] or kernel["shared"] > 128] == []
+
+
 def test_the_gpu_check_runs_every_step():
     table = run_script("tools/gpu_check.py", "--simulated")
     assert "FAILED" not in table

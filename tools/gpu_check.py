@@ -21,6 +21,7 @@ _SECONDS = 420
 def run(small: bool, only: str) -> bool:
     """Whether all steps ran and gave right results. A missed speed target is shown, but is no failure."""
     import gpu_attention
+    import gpu_optimizers
     import gpu_parts
     import gpu_pruning
     import gpu_quantizers
@@ -30,7 +31,7 @@ def run(small: bool, only: str) -> bool:
     table, passed = Table("step", "measured", "target", "", box=None), True
     deadline = time.monotonic() + _SECONDS
     sizes = gpu_steps.SMALL if small else gpu_steps.FULL
-    families = gpu_attention, gpu_pruning, gpu_quantizers, gpu_parts
+    families = gpu_attention, gpu_pruning, gpu_quantizers, gpu_parts, gpu_optimizers
     others = (step for family in families for step in family.steps(small))
     for name, step in (*gpu_steps.steps(sizes), *others):
         if only not in name:

@@ -6,7 +6,7 @@ On its own it has no bfloat16 arithmetic, inline PTX or device assertions, and i
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -103,8 +103,13 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callable[..., None]) -> Iterator[None]:
-    """`on_the_host` gives the memory behind a kernel's argument. `launch` is handed a function that runs the kernel."""
+def faithful_interpreter(
+    on_the_host: Callable[[Tensor], Tensor], launch: Callable[..., None], addressed: Iterable[Tensor]
+) -> Iterator[None]:
+    """`on_the_host` gives the memory behind a kernel's argument. `launch` is handed a function that runs the kernel.
+
+    A kernel that makes pointers of integers may also reach the tensors that are in `addressed` at the time.
+    """
     spans: list[tuple[int, int]] = []
     run, load, store = (
         InterpretedFunction.run,
@@ -120,6 +125,12 @@ def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callab
         )
         if addresses.size and (not inside or (addresses % size).any()):
             raise MemoryError("a kernel used an address that is outside its arguments, or not aligned")
+
+    def to_pointer(builder: Any, address: Any, type: Any, original: Any = InterpreterBuilder.create_int_to_ptr) -> Any:
+        value = address.data.item()
+        if not any(start <= value < end for start, end in spans):
+            spans.extend(span for span in map(_span, addressed) if span[0] <= value < span[1])
+        return original(builder, address, type)
 
     def checked_load(builder: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
         check(pointers, mask)
@@ -147,6 +158,7 @@ def faithful_interpreter(on_the_host: Callable[[Tensor], Tensor], launch: Callab
         "create_dot": _dot,
         "create_fp_to_fp": _cast,
         "create_inline_asm": _inline_ptx,
+        "create_int_to_ptr": to_pointer,
         "create_masked_load": checked_load,
         "create_masked_store": checked_store,
     }

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 aten = torch.ops.aten
 
@@ -35,6 +36,8 @@ _CPU_FORMS: dict[Any, Callable[..., Any]] = {
 }
 _LARGEST_FILLED = 1 << 28
 """Bytes of new memory that are filled with rubbish. More is left untouched, so that it takes no room."""
+_addressed = WeakIdKeyDictionary()
+"""The tensors whose addresses were asked for."""
 
 
 def properties(capability: tuple[int, int] = (9, 0)) -> SimpleNamespace:
@@ -67,7 +70,11 @@ class GpuTensor(Tensor):
         raise RuntimeError("A simulated tensor was used outside its simulation.")
 
     def data_ptr(self) -> int:
+        _addressed[self.host] = None
         return self.host.data_ptr()
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GpuTensor({self.host})"
@@ -229,7 +236,7 @@ def simulated_gpu(capability: tuple[int, int] = (9, 0)) -> Iterator[None]:
         mock.patch("triton.testing.do_bench_cudagraph", _milliseconds),
         _switched_on(torch._C._set_only_lift_cpu_tensors),  # so that torch.tensor(..., device="cuda") is seen
         _switched_on(torch.__future__.set_swap_module_params_on_conversion),  # so that tied weights stay tied
-        faithful_interpreter(require_gpu, gpu.launch),
+        faithful_interpreter(require_gpu, gpu.launch, _addressed),
         _FirstGpu(),
         gpu,
     ):

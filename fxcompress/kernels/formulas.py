@@ -120,12 +120,11 @@ class Draft:
     def read(self, operand: int, op: str = "input") -> Symbol:
         return self.add(Term(op, number=operand))
 
+    def symbol(self, value: Symbol | float) -> Symbol:
+        return value if isinstance(value, Symbol) else self.add(Term("number", (), ctypes.c_float(value).value))
+
     def apply(self, op: str, *operands: Symbol | float) -> Symbol:
-        symbols = [
-            each if isinstance(each, Symbol) else self.add(Term("number", (), ctypes.c_float(each).value))
-            for each in operands
-        ]
-        return self.add(Term(op, tuple(each.position for each in symbols)))
+        return self.add(Term(op, tuple(self.symbol(each).position for each in operands)))
 
     def finish(self, result: Symbol) -> Formula:
         return Formula(self.terms[: result.position + 1])

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxcompress.formats.quantized import ceil_div
 from fxcompress.kernels.cpu import sweep as cpu_sweep
 from fxcompress.kernels.ops import cuda_module
-from fxcompress.kernels.sweeps import PIECE, TOTALS, Form, Rule, traced
+from fxcompress.kernels.sweeps import TOTALS, Form, Rule, traced
+
+_PIECE = {"cpu": 1 << 16, "cuda": 1 << 13}
+"""The most entries that a kernel takes at a time. It is fixed, so that totals do not depend on the threads."""
 
 
 class Operand(NamedTuple):
@@ -24,7 +26,7 @@ class Operand(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """Copies of bits and scales that `Entry.signs` sums, and the bytes from one to the next."""
+    """Copies of bits and scales that `Entry.summed_signs` sums, and the bytes from one to the next."""
 
     copies: int = 1
     stride: int = 0
@@ -40,10 +42,11 @@ class Rows:
         self, sizes: Sequence[int], members: np.ndarray, starts: np.ndarray, lengths: np.ndarray, device: torch.device
     ) -> None:
         self.sizes, self.members, self.starts, self.lengths, self.device = sizes, members, starts, lengths, device
-        counts = np.array([ceil_div(length, PIECE) for length in lengths.tolist()], dtype=np.int64)
+        piece = _PIECE[device.type]
+        counts = (lengths + piece - 1) // piece
         rows = np.repeat(np.arange(len(members)), counts)
-        offsets = (np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)) * PIECE
-        padded = np.minimum(lengths[rows] - offsets, PIECE)
+        offsets = (np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)) * piece
+        padded = np.minimum(lengths[rows] - offsets, piece)
         real = np.clip(np.array(sizes)[members[rows]] - starts[rows] - offsets, 0, padded)
         self._pieces = self.on_device(np.stack([rows, offsets, padded, real], axis=1))
         self._pieces_per_member = self.on_device(np.bincount(members[rows], minlength=len(sizes)))

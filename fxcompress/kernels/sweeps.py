@@ -5,7 +5,7 @@ read sees what was there before the pass. All arithmetic is float32, with no fus
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -14,18 +14,17 @@ from fxcompress.kernels.formulas import Draft, Symbol, Term
 
 Rule = Callable[..., None]
 
-PIECE = 1 << 14
-"""The most entries that a kernel takes at a time. It is fixed, so that totals do not depend on the threads."""
-
 TOTALS = {"sum": 0.0, "least": float("inf")}
 """With the total of nothing."""
+
+HAVE_OPERANDS = ("input", "address", "signs", "lines", "store", "pack")
 
 
 class Form(NamedTuple):
     """What lies at an operand's address.
 
-    An "array" ends with its tensor, and reads as zero in the padding. A "padded" one goes on. "bits" hold signs, eight
-    to a byte, the first in the top bit and 1 for plus. A "number" is the same for a whole row.
+    An "array" ends with its tensor, and reads as zero in the padding. A "padded" one goes on. "bits" hold sign bits,
+    eight to a byte, the first in the top bit and 1 for plus. A "number" is the same for a whole row.
     """
 
     kind: Literal["array", "padded", "bits", "number"]
@@ -43,11 +42,39 @@ class Sweep(NamedTuple):
     """How many evenly spaced copies of the bits and their scales are summed."""
 
 
+class _FoldingDraft(Draft):
+    """Multiplies factors that are the same all along a row with one another first, which a kernel does only once."""
+
+    def __init__(self, forms: Sequence[Form]) -> None:
+        super().__init__()
+        self._forms = forms
+
+    def apply(self, op: str, *operands: Symbol | float) -> Symbol:
+        symbols, terms = list(map(self.symbol, operands)), self.terms
+        uniform = uniform_terms(terms, self._forms)
+        if op == "mul":
+            symbols.sort(key=lambda each: each.position in uniform)
+            inner = terms[symbols[0].position]
+            if symbols[1].position in uniform and inner.op == "mul" and inner.terms[1] in uniform:
+                value, factor = (Symbol(self, at) for at in inner.terms)
+                return super().apply(op, value, super().apply(op, factor, symbols[1]))
+        return super().apply(op, *symbols)
+
+
+def uniform_terms(terms: Sequence[Term], forms: Sequence[Form]) -> set[int]:
+    uniform: set[int] = set()
+    for at, (op, operands, number) in enumerate(terms):
+        is_number = op == "number" or (op == "input" and forms[int(number)].kind == "number")
+        if is_number or (operands and op not in (*HAVE_OPERANDS, *TOTALS) and uniform.issuperset(operands)):
+            uniform.add(at)
+    return uniform
+
+
 class Entry:
     """One entry of every operand. Each is an attribute."""
 
     def __init__(self, forms: dict[str, Form]) -> None:
-        self._forms, self._draft = forms, Draft()
+        self._forms, self._draft = forms, _FoldingDraft(list(forms.values()))
         self._names = list(forms)
         self._effects: list[Symbol] = []
         self._totals: list[str] = []
@@ -64,8 +91,12 @@ class Entry:
         return self._draft.read(0, "is_real")
 
     def signs(self, name: str) -> Symbol:
-        """The bits of that name, times the number `<name>_scale`."""
-        return self._term("signs", name, self._draft.read(self._names.index(f"{name}_scale"), "address"))
+        """The bits of that name as 1 or -1, times the number `<name>_scale`."""
+        return self._draft.read(self._names.index(name), "signs") * getattr(self, f"{name}_scale")
+
+    def summed_signs(self, name: str) -> Symbol:
+        """The same, over all lines."""
+        return self._term("lines", name, self._draft.read(self._names.index(f"{name}_scale"), "address"))
 
     def store(self, name: str, value: Symbol) -> Symbol:
         """Returns what the operand then holds, which is rounded to its type."""
@@ -85,7 +116,7 @@ class Entry:
         terms, used = self._draft.terms, {each.position for each in self._effects}
         for at in reversed(range(len(terms))):
             used.update(terms[at].terms if at in used else ())
-        order = sorted(used, key=lambda at: (bool(terms[at].terms) and terms[at].op != "signs", at))
+        order = sorted(used, key=lambda at: (bool(terms[at].terms) and terms[at].op != "lines", at))
         operands = sorted({int(terms[at].number) for at in used if terms[at].op in HAVE_OPERANDS})
 
         def renumbered(term: Term) -> Term:
@@ -97,15 +128,8 @@ class Entry:
         return Sweep(tuple(renumbered(terms[at]) for at in order), names, forms, tuple(self._totals), lines)
 
 
-HAVE_OPERANDS = ("input", "address", "signs", "store", "pack")
-
-
-def if_negative(test: Symbol, chosen: Symbol | float, otherwise: Symbol | float) -> Symbol:
-    return test.apply("if_negative", chosen, otherwise)
-
-
 def if_positive(test: Symbol, chosen: Symbol | float, otherwise: Symbol | float) -> Symbol:
-    return if_negative(test * -1, chosen, otherwise)
+    return test.apply("if_positive", chosen, otherwise)
 
 
 @functools.cache

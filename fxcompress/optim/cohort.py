@@ -1,6 +1,7 @@
 """Parameters that got their first gradient at the same step, and go through the phases together."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -45,16 +46,26 @@ def check_gradient(member: Member) -> None:
         raise RuntimeError(f"{member.name} has a sparse gradient, which signs cannot hold. Use sparse=False.")
 
 
-def zeros_for(parameter: Tensor) -> Tensor:
+def zeros_for(parameter: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """In the same order in memory."""
-    return torch.zeros_like(parameter, dtype=torch.float32, requires_grad=False)
+    return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
 
 
 def new_state(parameter: Tensor, cohort: int) -> State:
     """`step` counts the updates of m, and `variance_step` those of v."""
     state: State = {"cohort": cohort, "cohort_step": FIRST_STEP - 1, "step": 0, "variance_step": 0}
-    arrays = ("exp_avg", "exp_avg_sq", *["remainder"] * (parameter.dtype != torch.float32))
-    return state | {name: zeros_for(parameter) for name in arrays}
+    return state | {"exp_avg": zeros_for(parameter), "exp_avg_sq": zeros_for(parameter)}
+
+
+@dataclass
+class Gains:
+    """1 / d for each member, which spares each step a root and a division. It is 0 where v is."""
+
+    dtype: torch.dtype
+    arrays: Sequence[Tensor] = ()
+    has_zeros: Sequence[bool] = ()
+    source: bytes = b""
+    """What they were worked out from, other than v itself."""
 
 
 class Cohort:
@@ -69,6 +80,8 @@ class Cohort:
         else:
             members = sorted(members, key=lambda each: each.parameter.numel() < SMALL)
             buckets = shared_buckets([each.parameter.numel() for each in members])
+        # Beside the rounding to one bit, 8 are plenty, and halve the reading.
+        self.gains = Gains(torch.float32 if self.is_deepspeeds or workers.count == 1 else torch.bfloat16)
         self.members, self.states = members, [each.state for each in members]
         self.parameters = [each.parameter for each in members]
         self.strides = [each["exp_avg_sq"].stride() for each in self.states]

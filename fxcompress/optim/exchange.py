@@ -15,7 +15,7 @@ from torch import Tensor
 from fxcompress.kernels.cpu.memory import prefer_huge_pages
 from fxcompress.kernels.formulas import Symbol
 from fxcompress.kernels.sweep_call import Lines, Operand, Rows, folded
-from fxcompress.kernels.sweeps import Entry, Form, Rule, if_negative
+from fxcompress.kernels.sweeps import Entry, Form, Rule
 from fxcompress.optim.layout import Layout
 from fxcompress.optim.workers import Workers
 
@@ -23,15 +23,14 @@ Buffers = dict[str, Tensor]
 
 
 def _compress(at: Entry, values: Any, *arguments: Hashable) -> None:
-    error = at.rounded - if_negative(at.rounded, at.sent_scale * -1, at.sent_scale)
-    total = values(at, *arguments) + error
+    total = values(at, *arguments) + (at.rounded - at.signs("sent"))
     at.store("rounded", total)
     at.store("sent", total)
     at.total("sum", total * total)
 
 
 def _mean(at: Entry, workers: int) -> Symbol:
-    return at.signs("received") * (1 / workers)
+    return at.summed_signs("received") * (1 / workers)
 
 
 class _Side:

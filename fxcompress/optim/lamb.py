@@ -37,12 +37,13 @@ def _measure(at: Entry, momentum: Symbol) -> None:
     variance = at.store("relative_variance", at.beta2 * at.relative_variance + at.rest2 * implied * implied)
     at.total("least", if_positive(arithmetic.live(at, at.is_real), variance, float("inf")))
     if at.has("weight_decay"):
-        _total_squares(at, momentum * at.momentum_correction, arithmetic.direction(at, momentum))
+        live = arithmetic.live(at, momentum)
+        _total_squares(at, live * at.momentum_correction, arithmetic.direction(at, live))
     arithmetic.keep_momentum(at, momentum)
 
 
 def _descend(at: Entry) -> None:
-    arithmetic.descend(at, arithmetic.momentum(at))
+    arithmetic.descend(at, arithmetic.live(at, arithmetic.momentum(at)))
 
 
 def _root_of_ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:

@@ -61,11 +61,14 @@ class Link:
         So a gradient scaler, or a loop that skips bad batches, decides alike everywhere.
         """
         buffer, sizes = bucket.buffer(), [each.numel() for each in bucket.parameters() if each.numel()]
-        firsts = torch.tensor(list(itertools.accumulate(sizes, initial=0))[:-1], dtype=torch.int64, device="cpu")
-        firsts = firsts.to(buffer.device, non_blocking=True)
+
+        def mark(shared: Future[list[Tensor]]) -> Tensor:
+            starts = torch.tensor([0, *itertools.accumulate(sizes)][:-1], dtype=torch.int64, device="cpu")
+            marks = shared.value()[0].to(buffer.dtype).expand(len(sizes))
+            return buffer.index_add_(0, starts.to(buffer.device, non_blocking=True), marks)
+
         zero_or_nan = buffer.sum(0, keepdim=True, dtype=torch.float32).mul_(0)
-        shared = dist.all_reduce(zero_or_nan, group=self._group, async_op=True).get_future()
-        return shared.then(lambda done: buffer.index_add_(0, firsts, done.value()[0].to(buffer).expand(len(firsts))))
+        return dist.all_reduce(zero_or_nan, group=self._group, async_op=True).get_future().then(mark)
 
     def check_arrival(self, parameter: Tensor, name: str) -> None:
         if parameter not in self._arrived:

@@ -195,6 +195,8 @@ class CompressedOptimizer(Optimizer, abc.ABC):
             step.bind_gradients()
         if is_exact:
             step.unpack_momenta()
+        if cohort.parameters[0].dtype != torch.float32:
+            step.provide("remainder")
         step.count(updates_variance=is_exact)
         step.set_options()
         if is_exact:
@@ -208,7 +210,7 @@ class CompressedOptimizer(Optimizer, abc.ABC):
 
     def _end_warm_up(self, step: Step) -> None:
         """A tensor whose gradients were all zero would stay still for good, so it starts a warm-up of its own."""
-        totals = step.variance_totals()[1]
+        totals = step.variance_sums()
         self._dissolve(step.cohort)
         for parameter, total in zip(step.cohort.parameters, totals, strict=True):
             if total == 0:

@@ -24,17 +24,21 @@ def _gradient_squares(at: Entry) -> None:
     at.total("sum", at.gradient * at.gradient)
 
 
-def _variance_totals(at: Entry) -> None:
-    at.total("least", if_positive(at.is_real, at.exp_avg_sq, float("inf")))
+def _write_gain(at: Entry) -> None:
+    gain = at.store("gain", if_positive(at.exp_avg_sq, 1 / arithmetic.deviation(at, at.exp_avg_sq), 0))
+    at.total("least", if_positive(at.is_real, gain, 1))
+
+
+def _variance_sum(at: Entry) -> None:
     at.total("sum", at.exp_avg_sq)
 
 
 def _write_momentum(at: Entry) -> None:
-    at.store("unpacked", arithmetic.momentum(at) * arithmetic.deviation(at))
+    at.store("unpacked", arithmetic.plain(at, arithmetic.momentum(at)))
 
 
 def _alone(at: Entry, values: Values, receiver: Receiver) -> None:
-    receiver(at, arithmetic.live(at, values(at)))
+    receiver(at, values(at))
 
 
 def _sent(at: Entry, values: Values, echoes: bool) -> Symbol:
@@ -133,13 +137,14 @@ class Step:
             state["step"] += 1
             if updates_variance:
                 state["variance_step"] += 1
-                state.pop("has_zeros", None)
 
     def set_options(self) -> None:
         largest_norm = self.option("max_grad_norm")
         betas, eps, is_inside = self.option("betas").T, self.option("eps"), self.option("eps_inside_sqrt")
-        seen = 1 - betas ** np.stack([self.recall("step"), self.recall("variance_step")]).clip(min=1)
+        counts = np.stack([self.recall("step"), self.recall("variance_step")])
+        seen = 1 - betas ** counts.clip(min=1)
         self.corrections = np.where(self.option("bias_correction"), 1 / seen, 1)
+        self._gain_source = np.stack([counts[1], self.corrections[1], eps, is_inside]).tobytes()
         self.set(
             lr=self.option("lr"),
             beta1=betas[0],
@@ -157,18 +162,20 @@ class Step:
             **{"weight_decay": decay} if (decay := self.option("weight_decay")).any() else {},
         )
 
-    def variance_totals(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least entry and the sum, for all members."""
-        least, total = on_the_host(self.run(_variance_totals, on=self.everyone))
-        return least, total
+    def variance_sums(self) -> np.ndarray:
+        return on_the_host(self.run(_variance_sum, on=self.everyone))[0]
 
     def hold_variance(self) -> None:
-        """Prepare for rules in units of d. Most tensors have no zero in v, and then need not read it to find one."""
-        states = self.cohort.states
-        if any("has_zeros" not in each for each in states):
-            for state, least in zip(states, self.variance_totals()[0].tolist(), strict=True):
-                state["has_zeros"] = least == 0
-        self.bind("sparse_variance", [each["exp_avg_sq"] if each["has_zeros"] else None for each in states])
+        """Prepare for rules in units of d. Most gains have no zero, and some passes then need not read them."""
+        cohort, gains = self.cohort, self.cohort.gains
+        if not gains.arrays:
+            gains.arrays = [zeros_for(each, gains.dtype) for each in cohort.parameters]
+        self.bind("gain", gains.arrays, gains.dtype)
+        if gains.source != self._gain_source:
+            gains.has_zeros = (self.run(_write_gain, on=self.everyone)[0] == 0).tolist()
+            gains.source = self._gain_source
+        sparse = [each if has_zeros else None for each, has_zeros in zip(gains.arrays, gains.has_zeros, strict=True)]
+        self.bind("sparse_gain", sparse, gains.dtype)
         self._bind_foreign("mask", [each.group.get(MASK) for each in self.cohort.members], torch.float32)
 
     def unpacked_momenta(self) -> list[Tensor | None]:

@@ -29,7 +29,7 @@ def local_interval(steps_done: int, scaler: int, clipper: int) -> int:
 
 
 def _gradient(at: Entry) -> Symbol:
-    return arithmetic.limited(at, arithmetic.gradient(at) / arithmetic.deviation(at), at.rest1)
+    return arithmetic.limited(at, arithmetic.scaled_gradient(at), at.rest1)
 
 
 def _take_gradient(at: Entry, gradient: Symbol) -> None:
@@ -47,12 +47,13 @@ def _drift(at: Entry) -> Symbol:
 
 
 def _displacement(at: Entry) -> Symbol:
-    last = at.lr * arithmetic.direction(at, arithmetic.local_momentum(at)) * -1
+    last = arithmetic.direction(at, arithmetic.local_momentum(at)) * at.lr * -1
     return _drift(at) + last if at.has("old_anchor") else last
 
 
 def _meet(at: Entry, displacement: Symbol) -> None:
-    arithmetic.store_weight(at, (at.old_anchor if at.has("old_anchor") else arithmetic.weight(at)) + displacement)
+    start = at.old_anchor if at.has("old_anchor") else arithmetic.weight(at)
+    arithmetic.store_weight(at, start + arithmetic.live(at, displacement))
     arithmetic.keep_momentum(at, displacement * at.new_factor)
 
 

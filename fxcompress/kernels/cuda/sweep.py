@@ -13,8 +13,7 @@ from fxcompress.kernels.cuda.results import narrow
 from fxcompress.kernels.formulas import Term
 from fxcompress.kernels.sweeps import HAVE_OPERANDS, TOTALS, Sweep
 
-_BYTES = tl.constexpr(128)
-"""Of signs in a tile, whose shape is [bytes, 8]."""
+_TILE = tl.constexpr(1024)
 
 
 @functools.cache
@@ -42,15 +41,17 @@ def _floats(address: tl.tensor, type: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _signs(
-    bits: tl.tensor, scale: tl.tensor, bytes: tl.tensor, inside: tl.tensor, stride: tl.tensor, lines: tl.constexpr
-) -> tl.tensor:
-    total = tl.zeros((_BYTES, 8), tl.float32)
-    for line in range(lines):
-        packed = tl.load((bits + line * stride).to(tl.pointer_type(tl.uint8)) + bytes, mask=inside, other=0)
-        size = tl.load(_floats(scale + line * stride, 0))
-        total += tl.where((packed.to(tl.int32) & (128 >> tl.arange(0, 8)[None, :])) != 0, size, -size)
-    return total
+def _signs(bits: tl.tensor, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Each entry loads its byte, from the cache. Sharing it between threads would take shared memory."""
+    packed = tl.load(bits.to(tl.pointer_type(tl.uint8)) + (places >> 3), mask=inside, other=0).to(tl.int32)
+    return tl.where((packed & (128 >> (places & 7).to(tl.int32))) != 0, 1.0, -1.0)
+
+
+@triton.jit
+def _pack(bits: tl.tensor, values: tl.tensor, first: tl.tensor, padded_end: tl.tensor) -> None:
+    shares = tl.where(values.to(tl.int32, bitcast=True) >= 0, 128 >> (tl.arange(0, _TILE) & 7), 0)
+    packed, bytes = tl.sum(shares.reshape(_TILE // 8, 8), 1).to(tl.uint8), tl.arange(0, _TILE // 8)
+    tl.store(bits.to(tl.pointer_type(tl.uint8)) + (first >> 3) + bytes, packed, mask=first + bytes * 8 < padded_end)
 
 
 @triton.jit
@@ -58,14 +59,14 @@ def _tile(
     text: tl.constexpr,
     addresses: tl.tuple,
     totals: tl.tuple,
-    bytes: tl.tensor,
+    first: tl.tensor,
     padded_end: tl.tensor,
     real_end: tl.tensor,
     stride: tl.tensor,
     lines: tl.constexpr,
 ) -> tl.tuple:
-    places = bytes * 8 + tl.arange(0, 8)[None, :]
-    masks, has_byte = (places < real_end, places < padded_end), bytes * 8 < padded_end
+    places = first + tl.arange(0, _TILE)
+    masks = places < real_end, places < padded_end
     values, results = (), ()
     for at in tl.static_range(length(text)):
         if op_at(text, at) == "number":
@@ -80,18 +81,20 @@ def _tile(
             value = _floats(addresses[index_at(text, at)], index_at(text, at, 2)) + places
             value = tl.load(value, mask=masks[index_at(text, at, 3)], other=0.0).to(tl.float32)
         elif op_at(text, at) == "signs":
-            value = _signs(
-                addresses[index_at(text, at)], values[index_at(text, at, -1)], bytes, has_byte, stride, lines
-            )
+            value = _signs(addresses[index_at(text, at)], places, masks[1])
+        elif op_at(text, at) == "lines":
+            value = tl.zeros((_TILE,), tl.float32)
+            for line in range(lines):
+                scale = tl.load(_floats(values[index_at(text, at, -1)] + line * stride, 0))
+                value += _signs(addresses[index_at(text, at)] + line * stride, places, masks[1]) * scale
         elif op_at(text, at) == "store":
             targets = _floats(addresses[index_at(text, at)], index_at(text, at, 2)) + places
             value = narrow(values[index_at(text, at, -1)], targets.dtype.element_ty)
             tl.store(targets, value, mask=masks[index_at(text, at, 3)])
             value = value.to(tl.float32)
         elif op_at(text, at) == "pack":
-            value = tl.where(values[index_at(text, at, -1)] >= 0, 128 >> tl.arange(0, 8)[None, :], 0)
-            value = tl.sum(value, 1, keep_dims=True).to(tl.uint8)
-            tl.store(addresses[index_at(text, at)].to(tl.pointer_type(tl.uint8)) + bytes, value, mask=has_byte)
+            value = values[index_at(text, at, -1)]
+            _pack(addresses[index_at(text, at)], value, first, padded_end)
         elif op_at(text, at) == "sum":
             value = totals[_totals_before(text, at)] + tl.where(masks[1], values[index_at(text, at)], 0.0)
             results += (value,)  # type: ignore[assignment]
@@ -99,8 +102,8 @@ def _tile(
             value = tl.where(masks[1], values[index_at(text, at)], float("inf"))
             value = tl.minimum(totals[_totals_before(text, at)], value)
             results += (value,)  # type: ignore[assignment]
-        elif op_at(text, at) == "if_negative":
-            value = values[index_at(text, at)] < 0
+        elif op_at(text, at) == "if_positive":
+            value = values[index_at(text, at)] > 0
             value = tl.where(value, values[index_at(text, at, 2)], values[index_at(text, at, 3)])
         else:
             value = apply(op_at(text, at), values[index_at(text, at)], values[index_at(text, at, -1)])
@@ -130,10 +133,9 @@ def sweep_kernel(
         for at in tl.static_range(operands):
             addresses += (tl.load(table + 1 + at),)  # type: ignore[assignment]
         for at in tl.static_range(length(empty_totals)):
-            totals += (tl.full((_BYTES, 8), number_at(empty_totals, at), tl.float32),)  # type: ignore[assignment]
-        for first in range(0, padded.to(tl.int32) // 8, _BYTES):
-            bytes = start // 8 + first + tl.arange(0, _BYTES)[:, None]
-            totals = _tile(text, addresses, totals, bytes, start + padded, start + real, stride.to(tl.int64), lines)
+            totals += (tl.full((_TILE,), number_at(empty_totals, at), tl.float32),)  # type: ignore[assignment]
+        for first in range(start, start + padded, _TILE):
+            totals = _tile(text, addresses, totals, first, start + padded, start + real, stride.to(tl.int64), lines)
         for at in tl.static_range(length(empty_totals)):
             total = tl.sum(totals[at]) if op_at(empty_totals, at) == "sum" else tl.min(totals[at])
             tl.store(out + at * count + piece, total)
