@@ -4,6 +4,7 @@ import copy
 import datetime
 import functools
 import io
+import itertools
 import json
 import os
 import time
@@ -32,7 +33,7 @@ KINDS = {
     OnebitLamb: {"freeze_step": 5},
     ZeroOneAdam: {"var_freeze_step": 6, "var_update_scaler": 2, "local_step_scaler": 2, "local_step_clipper": 4},
 }
-TIME_OUT = datetime.timedelta(seconds=4)
+TIME_OUT = datetime.timedelta(seconds=3)
 STEPS = 16
 """0/1 Adam's ranks are then apart."""
 
@@ -183,20 +184,31 @@ def test_it_learns_and_after_the_warm_up_sends_a_bit_for_each_weight(rank, kind)
 
 @on_ranks(each_kind=True)
 def test_a_resumed_run_equals_an_unbroken_one(rank, kind):
+    """The gradients depend on the weights, which differ between the ranks of 0/1 Adam."""
+
+    def train(model, optimizer, steps):
+        for step in steps:
+            model(local(step)).sin().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model)
+
     for bucketing, dtype in (("shared", torch.float32), ("deepspeed", torch.bfloat16)):
         make = functools.partial(built, kind, [each.to(dtype) for each in drawn(SHAPES, 0)], bucketing=bucketing)
         expected, (model, optimizer) = train(*make(), range(STEPS + 3)), make()
-        for step in range(STEPS):
+        for step, following in itertools.pairwise([0, 3, 4, 5, 8, 9, 13, 14, STEPS]):
             if step % 2:
                 optimizer.consolidate_state_dict()
             saved = [through_a_file((model.state_dict(), optimizer.state_dict()))]
             own = saved[0][1]
             dist.broadcast_object_list(saved, 0)
             other, resumed = make()
+            resumed = kind(other.parameters()) if step % 3 else resumed
             resumed.load_state_dict(saved[0][1] if step % 2 else own)
+            resumed.attach(other)
             other.load_state_dict(saved[0][0])
             assert all_equal(train(other, resumed, range(step, STEPS + 3)), expected), step
-            train(model, optimizer, [step])
+            train(model, optimizer, range(step, following))
         assert all_equal(train(model, optimizer, range(STEPS, STEPS + 3)), expected)
 
 
@@ -347,6 +359,7 @@ def test_a_wrong_set_up_is_an_error(rank):
         optimizer.attach(inner)
     assert all_equal(weights(model), drawn(SHAPES, 0))
     train(model, optimizer.attach(model).attach(torch.compile(model)), [0])
+    assert all_equal(weights(copy.deepcopy(model)), weights(model))
     with pytest.raises(RuntimeError, match=r"values\.0 did not pass through"):
         train(inner, optimizer, [0])
     with model.no_sync(), pytest.raises(RuntimeError, match="outside no_sync"):
@@ -366,7 +379,10 @@ def test_detaching_or_changing_the_optimizer_averages_gradients_again(rank, kind
     model, optimizer = built(kind)
     train(model, optimizer, range(STEPS))
     optimizer.synchronize()
-    train(model, torch.optim.AdamW(model.parameters()), range(2))
+    train(model, plain := torch.optim.AdamW(model.parameters()), range(2))
+    plain.step(lambda: model(local(0)).backward())
+    plain.step(closure=lambda: model(local(1)).backward())
+    plain.zero_grad()
     assert_the_ranks_agree(model, optimizer)
     train(model, optimizer, range(2))
     optimizer.detach()

@@ -375,13 +375,16 @@ def test_misuse_is_named():
     [
         (["prune_digits.py", "--epochs", "1"], "cut, refitted and trained"),
         (["distill_sst2.py", "layers", "--steps", "2"], "5.8x smaller"),
+        (["recover_onebit.py", "--steps=4"], "recovered"),
     ],
 )
 def test_the_examples_run(arguments, message):
     pytest.importorskip("sklearn")
-    data = [shared_file("data/sst2")] if "sst2" in arguments[0] else []
+    data = [shared_file("data/sst2")] if "digits" not in arguments[0] else []
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2"] if "onebit" in arguments[0] else []
     command = [
         sys.executable,
+        *torchrun,
         Path(__file__).parents[1] / "examples" / arguments[0],
         *arguments[1:2],
         *data,

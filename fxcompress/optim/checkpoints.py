@@ -1,7 +1,7 @@
 """Optimizer state as it is saved: what all ranks have in common, and under "ranks" what is each one's own."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,10 +77,10 @@ def _own_part(saved: State, workers: Workers) -> State:
     return dict(saved["ranks"][workers.rank])
 
 
-def _loaded_state(member: Member, saved: State, exact: bool, workers: Callable[[], Workers]) -> State:
+def _loaded_state(member: Member, saved: State, exact: bool, workers: Workers) -> State:
     parameter, state = member.parameter, {key: value for key, value in saved.items() if key not in _ABOUT}
     if "ranks" in saved and exact:
-        state |= _own_part(saved, workers())
+        state |= _own_part(saved, workers)
     elif "ranks" in saved:
         state |= {key: value for key, value in next(iter(saved["ranks"].values())).items() if key != "exchange"}
     for name in state.keys() & {*ARRAYS, "weight"}:
@@ -100,9 +100,9 @@ def loaded_states(
     members: Sequence[Member],
     state_dict: Mapping[str, Any],
     exact: bool,
-    workers: Callable[[], Workers],
+    workers: Workers,
 ) -> dict[Tensor, State]:
-    """Copies, in float32 whatever the parameters' type. Only a state with a rank's own parts asks for the workers."""
+    """Copies, in float32 whatever the parameters' type."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     if len(keys) != len(members):
         raise LoadError(f"The state is for {len(keys)} parameters, and the optimizer has {len(members)}.")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -19,8 +19,6 @@ from fxcompress.optim.workers import Workers
 
 class Compressor(Protocol):
     def wants_local_gradients(self) -> bool: ...
-
-    def before_forward(self) -> None: ...
 
 
 _links: "weakref.WeakKeyDictionary[DistributedDataParallel, Link]" = weakref.WeakKeyDictionary()
@@ -38,8 +36,9 @@ class Link:
         self.optimizers: weakref.WeakSet[Compressor] = weakref.WeakSet()
         self._arrived: dict[Tensor, bool] = {}
         """Whether each gradient is local, from its backward pass until its step."""
-        module.register_comm_hook(self, Link._reduce)
-        module.register_forward_pre_hook(_before_forward)
+        self._module = weakref.proxy(module)
+        # A function, which a deep copy of the module passes over.
+        module.register_comm_hook(None, lambda _, bucket: self._reduce(bucket))
 
     @staticmethod
     def of(module: DistributedDataParallel) -> "Link":
@@ -70,6 +69,13 @@ class Link:
         zero_or_nan = buffer.sum(0, keepdim=True, dtype=torch.float32).mul_(0)
         return dist.all_reduce(zero_or_nan, group=self._group, async_op=True).get_future().then(mark)
 
+    def before_next_forward(self, action: Callable[[], None]) -> None:
+        def once(*_: Any) -> None:
+            handle.remove()
+            action()
+
+        handle = self._module.register_forward_pre_hook(once)
+
     def check_arrival(self, parameter: Tensor, name: str) -> None:
         if parameter not in self._arrived:
             raise RuntimeError(
@@ -87,15 +93,25 @@ class Link:
         return is_exact and bool(local)
 
 
-def _before_forward(module: Any, _: Any) -> None:
-    for optimizer in _links[module].optimizers if module in _links else ():
-        optimizer.before_forward()
-
-
-def _before_step(optimizer: Any, *_: Any) -> None:
+def _average_for(optimizer: Any) -> None:
     for link in list(_links.values()):
         if optimizer not in link.optimizers:
             link.take((each for group in optimizer.param_groups for each in group["params"]), is_exact=True)
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Other optimizers get the mean that they expect. `args` start with the optimizer."""
+    _average_for(optimizer)
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure) or not _links:
+        return None
+
+    def averaging() -> Any:
+        loss = closure()
+        _average_for(optimizer)
+        return loss
+
+    return ((args[0], averaging, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": averaging})
 
 
 @functools.cache

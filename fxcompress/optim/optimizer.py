@@ -77,24 +77,31 @@ class CompressedOptimizer(Optimizer, abc.ABC):
         return self
 
     def _use(self, link: Link | None) -> None:
-        if link is self._link:
+        if link and link is self._link:
             return
         if self._link:
             self.synchronize()
             self._link.optimizers.discard(self)
-        if self._link or self._is_detached or not _is_distributed():
+        if not self._awaits_model:
             for cohort in self._cohorts():
                 self._dissolve(cohort)
+        elif link is None and any("exchange" in each for each in self.state.values()):
+            raise RuntimeError("The state that was loaded is for several ranks. Call detach() before loading it.")
         if link:
             link.optimizers.add(self)
         self._link, self._is_detached, self._known_cohorts = link, False, None
+        self._await_forward()
 
     def synchronize(self) -> None:
         """Give all ranks the same weights. Only those of `ZeroOneAdam` ever differ."""
 
     @property
+    def _awaits_model(self) -> bool:
+        return not self._link and not self._is_detached and _is_distributed()
+
+    @property
     def _workers(self) -> Workers:
-        if not self._link and not self._is_detached and _is_distributed():
+        if self._awaits_model:
             raise RuntimeError(
                 f"There are {dist.get_world_size()} ranks, but this {type(self).__name__} has no model. Call "
                 "optimizer.attach(ddp_model) on every rank, or optimizer.detach() if it is not data-parallel."
@@ -135,8 +142,12 @@ class CompressedOptimizer(Optimizer, abc.ABC):
     def wants_local_gradients(self) -> bool:
         return not all(map(self._is_exact, self._cohorts()))
 
-    def before_forward(self) -> None:
+    def _restore_weights(self) -> None:
         checkpoints.restore_weights(self.state)
+
+    def _await_forward(self) -> None:
+        if self._link and any("weight" in each for each in self.state.values()):
+            self._link.before_next_forward(self._restore_weights)
 
     @abc.abstractmethod
     def _last_warm_step(self, cohort: Cohort) -> int: ...
@@ -150,13 +161,14 @@ class CompressedOptimizer(Optimizer, abc.ABC):
     @abc.abstractmethod
     def _compressed_step(self, step: Step) -> None: ...
 
+    @torch._disable_dynamo  # as torch's optimizers do. The public form would import the compiler with this package
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Every rank must call it. If a gradient is not finite on any rank, all leave everything as it is."""
         with torch.enable_grad():
             loss = closure() if closure else None
         workers, self._consolidated = self._workers, ()
-        self.before_forward()
+        self._restore_weights()
         present = [each for each in self._members() if each.parameter.grad is not None and each.parameter.numel()]
         for member in present:
             check_gradient(member)
@@ -167,7 +179,7 @@ class CompressedOptimizer(Optimizer, abc.ABC):
         norm = self._agreed_norm(steps, workers)
         if not norm < LARGEST_NORM:
             self.skipped_steps += 1
-            warnings.warn("A gradient was not finite, so the step was skipped.", SkippedStepWarning, stacklevel=4)
+            warnings.warn("A gradient was not finite, so the step was skipped.", SkippedStepWarning, stacklevel=6)
             return loss
         for step in steps:
             step.gradient_norm = norm
@@ -218,12 +230,12 @@ class CompressedOptimizer(Optimizer, abc.ABC):
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Until the next step, `state_dict()` on rank `to` of the group holds every rank's part. All must call it."""
-        self.before_forward()
+        self._restore_weights()
         self._consolidated = self._workers.collected(checkpoints.own_parts(self._members(), on_the_cpu=True), to)
 
     def state_dict(self) -> dict[str, Any]:
         """It holds this rank's errors. Save it on every rank, or call `consolidate_state_dict` first."""
-        self.before_forward()
+        self._restore_weights()
         saved = super().state_dict()
         for group in saved["param_groups"]:
             group.pop(MASK, None)
@@ -235,12 +247,15 @@ class CompressedOptimizer(Optimizer, abc.ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any], exact: bool = True) -> None:
         """With `exact=False` the errors start at zero, so any rank's state serves, for any number of ranks."""
         members, masks = list(self._members()), [each.get(MASK) for each in self.param_groups]
-        states = checkpoints.loaded_states(type(self).__name__, members, state_dict, exact, lambda: self._workers)
+        # A trainer may load before it lets one attach.
+        workers = Workers(dist.group.WORLD) if self._awaits_model else self._workers
+        states = checkpoints.loaded_states(type(self).__name__, members, state_dict, exact, workers)
         groups = [self.defaults | each for each in state_dict["param_groups"]]
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state.update(states)
         for group, mask in zip(self.param_groups, masks, strict=True):
             group |= {} if mask is None else {MASK: mask}
+        self._await_forward()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -68,7 +68,7 @@ class ZeroOneAdam(CompressedOptimizer):
     @torch.no_grad()
     def synchronize(self) -> None:
         """Give all ranks the same weights now, as before evaluating or saving the model. Every rank must call it."""
-        self.before_forward()
+        self._restore_weights()
         for cohort in self._cohorts():
             step = Step(cohort)
             step.chosen = step.recall("lr_sum") > 0

@@ -28,7 +28,6 @@ class Run(NamedTuple):
     steps: int = 1000
     warm_up: int = 200
     lr: float = 2e-3
-    seed: int = 0
 
 
 def adamw(model, run):
@@ -57,8 +56,10 @@ def lamb(model, run, **options):
 
 
 def zero_one_adam(model, run, **options):
-    schedule = {"var_freeze_step": run.warm_up, "local_step_scaler": run.steps // 4, "local_step_clipper": 4}
-    return ZeroOneAdam(model.parameters(), run.lr, **{"weight_decay": DECAY} | schedule | options).attach(model)
+    """Its default intervals are meant for runs a hundred times as long."""
+    schedule = {"var_freeze_step": run.warm_up, "var_update_scaler": max(run.warm_up // 2, 1)}
+    schedule |= {"local_step_scaler": run.steps // 4, "local_step_clipper": 4}
+    return ZeroOneAdam(model.parameters(), run.lr, weight_decay=DECAY, **schedule | options).attach(model)
 
 
 METHODS = {
@@ -69,6 +70,7 @@ METHODS = {
     "OnebitAdam, DeepSpeed's buckets": functools.partial(one_bit_adam, bucketing="deepspeed"),
     "ZeroOneAdam": zero_one_adam,
     "ZeroOneAdam, DeepSpeed's buckets": functools.partial(zero_one_adam, bucketing="deepspeed"),
+    "ZeroOneAdam, var_update_scaler 16": functools.partial(zero_one_adam, var_update_scaler=16),
     "LAMB": functools.partial(lamb, non_freeze=True),
     "OnebitLamb": lamb,
     "OnebitLamb, DeepSpeed's buckets": functools.partial(lamb, bucketing="deepspeed"),
@@ -91,20 +93,22 @@ def loopback_bytes():
 
 class Trainer:
     def __init__(self, method, run):
-        torch.manual_seed(run.seed)
+        torch.manual_seed(0)
         sizes = {"n_embd": run.width, "n_layer": run.layers, "n_head": run.width // 64, "n_positions": 2 * run.length}
         no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
         config = GPT2Config(
             vocab_size=run.words, bos_token_id=0, eos_token_id=0, use_cache=False, **sizes, **no_dropout
         )
-        self.model, self._run = DistributedDataParallel(GPT2LMHeadModel(config)), run
+        # With several buckets, PowerSGD's callbacks wait for one another on gloo's threads, and hang.
+        buckets = {"bucket_cap_mb": 1000} if "PowerSGD" in method else {}
+        self.model, self._run = DistributedDataParallel(GPT2LMHeadModel(config), **buckets), run
         self.optimizer = METHODS[method](self.model, run)
         rising = max(run.warm_up // 2, 1)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda step: min((step + 1) / rising, 1 - 0.95 * step / run.steps)
         )
         self._training, self._held_out = windows(run)
-        self._generator = torch.Generator().manual_seed(100 * run.seed + dist.get_rank())
+        self._generator = torch.Generator().manual_seed(dist.get_rank())
 
     def _loss(self, model, rows):
         return torch.nn.functional.cross_entropy(model(rows).logits[:, :-1].flatten(0, 1), rows[:, 1:].flatten())
