@@ -14,6 +14,7 @@ from fxcompress.errors import (
     PlanError,
     RuleError,
     SaveError,
+    SearchWarning,
     SkippedStepWarning,
 )
 from fxcompress.export.onnx_export import Comparison, export_onnx
@@ -23,6 +24,8 @@ from fxcompress.pieces.backend import backend
 from fxcompress.plan import Plan
 from fxcompress.quantizers import dequantize, fake_quantize, quantize
 from fxcompress.report import Attention, Layer, Pruned, Report
+from fxcompress.searching.found import Found
+from fxcompress.searching.strategy import search
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention
 
 __all__ = [
@@ -31,6 +34,7 @@ __all__ = [
     "Comparison",
     "CompiledModule",
     "ExportError",
+    "Found",
     "FusionWarning",
     "FxcompressError",
     "GenerationError",
@@ -46,6 +50,7 @@ __all__ = [
     "Report",
     "RuleError",
     "SaveError",
+    "SearchWarning",
     "SkippedStepWarning",
     "SparseAttention",
     "backend",
@@ -58,6 +63,7 @@ __all__ = [
     "quantize",
     "rules",
     "save",
+    "search",
     "sparse_attention",
     "sparse_matmul",
     "sparse_softmax",

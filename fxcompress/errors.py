@@ -40,6 +40,10 @@ class FusionWarning(UserWarning):
     """A graph gives the right results, but more slowly than it could."""
 
 
+class SearchWarning(UserWarning):
+    """A search found nothing better than the lossless compile."""
+
+
 class SkippedStepWarning(RuntimeWarning):
     """An optimizer left the weights as they were, because a gradient was not finite."""
 

@@ -1,12 +1,14 @@
 """Plans: what to do to a model, as data."""
 
 import difflib
+import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from pydantic import ValidationError
+from ruamel.yaml import YAML
 from torch import nn
 
 from fxcompress.deepspeed.config import TRAINER_KEYS, Compression
@@ -71,9 +73,19 @@ class Plan:
     def fits_layouts(self) -> bool:
         return any(step.is_fitted for step in self.attention_steps)
 
+    def to_yaml(self) -> str:
+        """For a file that `parse` reads. Keys that have their defaults are left out."""
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+        yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+        yaml.dump(self._data(exclude_defaults=True), text)
+        return text.getvalue()
+
     def to_dict(self) -> dict[str, Any]:
+        return self._data()
+
+    def _data(self, **options: Any) -> dict[str, Any]:
         names = {kind: name for name, kind in _STEPS.items()}
-        steps = [{names[type(step)]: step.model_dump(mode="json")} for step in self.steps]
+        steps = [{names[type(step)]: step.model_dump(mode="json", **options)} for step in self.steps]
         return {"steps": steps} | ({_COMPRESSION: self.compression.model_dump(mode="json")} if self.compression else {})
 
     @classmethod

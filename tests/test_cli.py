@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import real_models as zoo
 import torch
-from helpers import TinyLanguageModel, tokens
+import transformers
+from helpers import TinyLanguageModel, slow, tokens
 
 import fxcompress
 from fxcompress.cli.main import main
+from fxcompress.cli.subjects import SENTENCES
 
 FACTORY = "test_cli:tiny"
 
@@ -53,6 +55,27 @@ def test_a_longer_position_table_reaches_the_tokenizer_and_the_bench(run, tmp_pa
     assert "6 of 6 attentions sparse" in run("compress", zoo.MINILM, "--plan", plan, "-o", tmp_path, "--seconds", 0)
     assert zoo.load_tokenizer(tmp_path / "tokenizer").model_max_length == 600
     assert "too long for the original" in run("bench", zoo.MINILM, "--plan", plan, "--length", 600, "--seconds", 0)
+
+
+@pytest.mark.parametrize("architecture", ["BertForSequenceClassification", slow("GPT2LMHeadModel")])
+def test_search_on_a_table(run, tmp_path, architecture):
+    """The time is too short for more than the float model, which is enough to see what is scored."""
+    tokenizer, kind = zoo.load_tokenizer(zoo.MINILM), getattr(transformers, architecture)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": len(tokenizer)}
+    model = kind(kind.config_class(**sizes, id2label={0: "bad", 1: "good"}))
+    if is_classifier := hasattr(model, "classifier"):
+        model.classifier.bias.data[1] = 9
+    for each in (model, tokenizer):
+        each.save_pretrained(tmp_path)
+    rows = [f'"{text}";{("Good", 1, 1.0)[at % 3]}' for at, text in enumerate(SENTENCES)]
+    (table := tmp_path / "a.csv").write_text("\n".join(["text;mood", *rows]), "utf-16")
+    options = "--batch", 3, "--minutes", 0.01, "--html", tmp_path / "new/a.html", *("--label", "mood") * is_classifier
+    printed = run("search", tmp_path, table, *options, "-o", tmp_path / "out")
+    assert re.search(r"Score +1 -> 1," if is_classifier else r"Score +-10\.3", printed)
+    assert "Plans tried" in (tmp_path / "new/a.html").read_text("utf-8")
+    assert fxcompress.load(tmp_path / "out").plan == fxcompress.Plan()
+    refusal = "is not one of 'bad', 'good'" if is_classifier else "for classifiers"
+    assert refusal in run("search", tmp_path, table, "--batch", 3, "--label", "text")
 
 
 def test_inspect_prints_each_pass(run):

@@ -57,7 +57,7 @@ def test_attention_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability
     assert any("HGMMA" in kernel["loop"] for kernel in kernels) == (capability == "9.0")
 
 
-@pytest.mark.parametrize("capability", [slow("8.0"), "9.0"])
+@pytest.mark.parametrize("capability", [slow("8.0"), slow("9.0")])
 def test_pruned_kernels_fit_the_gpu_and_tiles_use_tensor_cores(tmp_path, capability):
     kernels = json.loads(run_script("tests/cuda_builds.py", "pruned", capability, TRITON_CACHE_DIR=str(tmp_path)))
     assert {kernel["name"] for kernel in kernels} == {"product_kernel", "expansion_kernel"}
@@ -66,7 +66,9 @@ def test_pruned_kernels_fit_the_gpu_and_tiles_use_tensor_cores(tmp_path, capabil
         assert ("HMMA" in kernel["loop"]) == ("tiles" in kernel["case"]), kernel
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "instructions"), [slow("8.0", 163, SM_80), ("9.0", 227, SM_90)])
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "instructions"), [slow("8.0", 163, SM_80), slow("9.0", 227, SM_90)]
+)
 def test_narrow_formats_convolutions_and_quantizers_fit_the_gpu(tmp_path, capability, shared_kib, instructions):
     kernels = json.loads(run_script("tests/cuda_builds.py", "narrow", capability, TRITON_CACHE_DIR=str(tmp_path)))
     assert {kernel["name"] for kernel in kernels} >= {"product_kernel", "_stage_kernel", "groupwise_kernel"}

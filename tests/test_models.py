@@ -29,9 +29,9 @@ def _no_grad():
         slow(zoo.ROBERTA, "int8", 0.1),
         slow(zoo.VIT, "int8", 0.1),
         slow(zoo.T5, "int8", 0.05),
-        (zoo.WHISPER, "int8", 0.25),
+        slow(zoo.WHISPER, "int8", 0.25),
         slow(zoo.MINILM, "int4", 0.25),
-        (zoo.RESNET, "int8", 0.05),
+        slow(zoo.RESNET, "int8", 0.05),
     ],
 )
 def test_a_model_compiles_saves_loads_and_exports(tmp_path, name, plan, bound):

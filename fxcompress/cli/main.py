@@ -2,6 +2,7 @@
 
 import enum
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,12 +11,15 @@ import typer
 from rich.console import Console
 
 import fxcompress
-from fxcompress.cli.measure import agreement, latencies, runner
+from fxcompress.cli.agreement import agreement
 from fxcompress.cli.passes import PassPrinter
+from fxcompress.cli.samples import read_samples
+from fxcompress.cli.scoring import task_of
 from fxcompress.cli.subjects import ModelError, Subject, find_subject
 from fxcompress.export.saved import MANIFEST
 from fxcompress.graph.calls import UNNAMED, Batch
 from fxcompress.graph.structure import rebuild
+from fxcompress.measuring import latencies, runner
 from fxcompress.module import CompiledModule
 
 app = typer.Typer(
@@ -37,14 +41,21 @@ class DeviceType(enum.StrEnum):
     cuda = enum.auto()
 
 
+class Aim(enum.StrEnum):
+    latency = enum.auto()
+    size = enum.auto()
+
+
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or folder, or module:factory.")]
 ModelOrSaved = Annotated[str, typer.Argument(help="A model, or a folder that 'compress' saved.")]
 PlanOption = Annotated[str | None, typer.Option(help="int8 (the default), int4, fp8, or a JSON or YAML file.")]
 Text = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="Calibration text: UTF-8, a sample to a line.")
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="Calibration text: a sample to a line, or a CSV or TSV file."),
 ]
 Dtype = Annotated[FloatType | None, typer.Option(help="The type to load a Hugging Face model in (default: float32).")]
 Device = Annotated[DeviceType, typer.Option(help="Where to compile and run.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", file_okay=False, help="A folder to save into.")]
 Seconds = Annotated[float, typer.Option(min=0, help="How long to time for.")]
 
 
@@ -52,15 +63,26 @@ def _console() -> Console:
     return Console(file=sys.stderr)
 
 
+def _original(model: str, plan: fxcompress.Plan, text: Path | None, dtype: FloatType | None, device: str) -> Subject:
+    if _is_saved(model):
+        raise ModelError(f"{model} is compressed already. This command needs the original model.")
+    target = _found(device)
+    subject = find_subject(model, getattr(torch, dtype) if dtype else None, text, plan)
+    subject.model.to(target)
+    return subject
+
+
+def _save(small: CompiledModule, subject: Subject, folder: Path) -> None:
+    fxcompress.save(small, folder)
+    if subject.tokenizer:
+        subject.tokenizer.save_pretrained(folder / "tokenizer")
+
+
 def _compile(
     model: str, plan: str | None, text: Path | None, dtype: FloatType | None, device: str = "cpu", **options: Any
 ) -> tuple[Subject, CompiledModule]:
     parsed = fxcompress.Plan.parse(plan or "int8")
-    if _is_saved(model):
-        raise ModelError(f"{model} is compressed already. This command needs the original model.")
-    target = _found(device)
-    subject = find_subject(model, getattr(torch, dtype) if dtype else None, text, parsed)
-    subject.model.to(target)
+    subject = _original(model, parsed, text, dtype, device)
     inputs: dict[str, Any] = {"example_inputs": subject.example, "calibration": subject.calibration, "progress": True}
     return subject, fxcompress.compile(subject.model, parsed, **(inputs | options))
 
@@ -98,9 +120,7 @@ def _speed(small: CompiledModule, subject: Subject | None, batch: Batch, seconds
 def compress(
     model: Model,
     plan: PlanOption = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", file_okay=False, help="A folder to save into.")
-    ] = None,
+    output: Output = None,
     text: Text = None,
     dtype: Dtype = None,
     device: Device = DeviceType.cpu,
@@ -111,9 +131,7 @@ def compress(
     subject, small = _compile(model, plan, text, dtype, device)
     results = [runner(module, subject.evaluation, small.device)() for module in (subject.model, small)]
     if output:
-        fxcompress.save(small, output)
-        if subject.tokenizer:
-            subject.tokenizer.save_pretrained(output / "tokenizer")
+        _save(small, subject, output)
     speed = _speed(small, subject, subject.evaluation, seconds)
     if report:
         print(small.report, end="\n\n")
@@ -193,6 +211,42 @@ def bench(
         except (IndexError, RuntimeError):
             subject, shape = None, f"{shape} (too long for the original)"
     print(f"{shape}: {_speed(small, subject, inputs, seconds)}")
+
+
+@app.command()
+def search(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or folder, of a model that takes text.")],
+    data: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A text, CSV or TSV file of samples.")],
+    column: Annotated[str | None, typer.Option(help="The column of the text (default: the longest).")] = None,
+    label: Annotated[str | None, typer.Option(help="The column of a classifier's labels, to score accuracy.")] = None,
+    max_drop: Annotated[float, typer.Option(min=0, help="What the score may lose. 0.01 is one point.")] = 0.01,
+    aim: Annotated[Aim, typer.Option(help="What to lower.")] = Aim.latency,
+    minutes: Annotated[float, typer.Option(min=0.01, max=1e6, help="The time budget.")] = 15,
+    batch: Annotated[int, typer.Option(min=1, help="Samples in a batch.")] = 8,
+    length: Annotated[int, typer.Option(min=2, help="Tokens that a sample is cut to.")] = 128,
+    seed: int = 0,
+    output: Output = None,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, writable=True, help="A file for the report.")] = None,
+    dtype: Dtype = None,
+    device: Device = DeviceType.cpu,
+) -> None:
+    """Find the fastest or smallest plan within an accuracy budget, and print it."""
+    samples = read_samples(data, column, label)
+    # A fault in these would otherwise show only after the whole search.
+    for folder in filter(None, (output, html and html.parent)):
+        folder.mkdir(parents=True, exist_ok=True)
+    subject = _original(model, fxcompress.Plan(), None, dtype, device)
+    calibration, evaluate = task_of(subject, samples, batch, length, seed)
+    budget: dict[str, Any] = {"max_drop": max_drop, "aim": aim.value, "seconds": 60 * minutes, "seed": seed}
+    with warnings.catch_warnings(action="ignore", category=fxcompress.SearchWarning):  # the summary says the same
+        found = fxcompress.search(subject.model, calibration=calibration, evaluate=evaluate, **budget)
+    print(found.plan.to_yaml(), found, sep="\n")
+    if output:
+        _save(found.model, subject, output)
+        print(f"Saved      {output}")
+    if html:
+        found.write_html(html)
+        print(f"Report     {html}")
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxcompress.cli.samples import read_samples
 from fxcompress.errors import FxcompressError
 from fxcompress.graph.calls import Batch
 from fxcompress.plan import Plan
@@ -72,23 +73,13 @@ def _from_factory(name: str) -> Subject:
     raise ModelError(f"{name} must return a pair: the model, and a batch of example inputs.")
 
 
-def _lines(text: Path) -> list[str]:
-    try:
-        lines = [line for line in map(str.strip, text.read_text("utf-8-sig").splitlines()) if line]
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{text} is not UTF-8 text: {error}. Save it as UTF-8.") from error
-    if not lines:
-        raise ModelError(f"{text} holds no text.")
-    return lines
-
-
 def _from_transformers(name: str, dtype: torch.dtype, text: Path | None, plan: Plan) -> Subject:
     try:
         import transformers
     except ModuleNotFoundError as error:
         raise ModelError("Loading by name or folder needs fxcompress's 'transformers' extra.") from error
     transformers.logging.set_verbosity_error()
-    lines = _lines(text) if text else None
+    lines = [each.text for each in read_samples(text)] if text else None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         architecture = getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModel)
@@ -103,8 +94,13 @@ def _from_transformers(name: str, dtype: torch.dtype, text: Path | None, plan: P
         return Subject(model, _noise(model, 1, seed=0), _noise(model, 2, seed=1), "random inputs")
     tokenizer.model_max_length = max(tokenizer.model_max_length, plan.positions)
     longest = _LONGEST_FITTED_TEXT if plan.fits_layouts else _LONGEST_TEXT
-    calibration: list[Batch] | None = [_tokens(model, tokenizer, [line], longest) for line in lines] if lines else None
-    example, evaluation = _tokens(model, tokenizer, ["A short example."]), _tokens(model, tokenizer, list(SENTENCES))
+    calibration: list[Batch] | None = (
+        [tokens_of(model, tokenizer, [line], longest) for line in lines] if lines else None
+    )
+    example, evaluation = (
+        tokens_of(model, tokenizer, ["A short example."]),
+        tokens_of(model, tokenizer, list(SENTENCES)),
+    )
     return Subject(model, example, evaluation, f"{len(SENTENCES)} sample sentences", calibration, tokenizer)
 
 
@@ -115,7 +111,7 @@ def _with_decoder(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     return batch
 
 
-def _tokens(model: Any, tokenizer: Any, texts: list[str], longest: int = _LONGEST_TEXT) -> dict[str, Any]:
+def tokens_of(model: Any, tokenizer: Any, texts: list[str], longest: int = _LONGEST_TEXT) -> dict[str, Any]:
     """What `tokenizer(texts, padding=True)` gives, also where the tokenizer has no padding token."""
     encoded = tokenizer(texts, truncation=True, max_length=min(longest, tokenizer.model_max_length))
     fills = {name: (tokenizer.pad_token_id or 0) if name == "input_ids" else 0 for name in encoded}

@@ -1,0 +1,1 @@
+"""Find the fastest or smallest plan within an accuracy budget, and show the proof."""

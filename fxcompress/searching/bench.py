@@ -1,0 +1,131 @@
+"""Build plans, and measure them beside the float model."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from fxcompress.compiler import compile
+from fxcompress.graph.calls import Batch
+from fxcompress.graph.listing import listing
+from fxcompress.measuring import latencies, runner
+from fxcompress.module import CompiledModule
+from fxcompress.plan import Plan
+from fxcompress.searching.knobs import SMALLEST_GAIN, Aim
+from fxcompress.searching.likeness import Reference
+from fxcompress.searching.trials import Trial, with_margins
+from fxcompress.training import Losses, distill
+
+Evaluate = Callable[[CompiledModule], Any]
+Listings = dict[str, list[str]]
+
+HELD_OUT_EVERY, MOST_HELD_OUT, MOST_CALIBRATING, MOST_TIMED = 4, 32, 32, 3
+_TIMING_SHARE, _LONGEST_TIMING = 0.003, 3
+_MOST_EPOCHS = 20
+
+
+class Bench:
+    """The first trial is the lossless compile. It stands for the float model, which is never run or changed."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Sequence[Batch],
+        evaluate: Evaluate | None,
+        max_drop: float,
+        aim: Aim,
+        seconds: float,
+    ) -> None:
+        self._model, self._evaluate, self.max_drop, self.aim = model, evaluate, max_drop, aim
+        held = range(len(batches))[::-HELD_OUT_EVERY][:MOST_HELD_OUT]
+        self.held_out = [batches[at] for at in held]
+        self._training = [batch for at, batch in enumerate(batches) if at not in held]
+        self._calibration = self._training[:: math.ceil(len(self._training) / MOST_CALIBRATING)]
+        self.timed = self.held_out[:: math.ceil(len(self.held_out) / MOST_TIMED)]
+        self._timing = min(seconds * _TIMING_SHARE, _LONGEST_TIMING)
+        self.trials: list[Trial] = []
+        self.modules: dict[int, CompiledModule] = {}
+        """Of the trials that may yet be the best."""
+        self.listings: dict[str, Listings] = {}
+        """By the plan's text."""
+        self.longest = 0.0
+        """Seconds that a trial has taken."""
+
+    def compile(self, name: str, plan: Plan, is_scored: bool = True) -> Trial:
+        is_scored = is_scored or not self._evaluate  # agreement comes free
+        start, listings = time.monotonic(), Listings()
+
+        def watch(name: str, module: GraphModule) -> None:
+            if name not in listings:
+                listings[name] = listing(module.graph)
+
+        data: dict[str, Any] = {"calibration": self._calibration} if plan.steps else {}
+        module = compile(
+            self._model, plan, example_inputs=self._calibration[0], watch=watch if is_scored else None, **data
+        )
+        self.listings[repr(plan)] = listings
+        trial = self._measure(name, plan, module, is_scored)
+        self.longest = max(self.longest, time.monotonic() - start)
+        return trial
+
+    def distill(self, like: Trial, seconds: float) -> Trial:
+        budget: dict[str, Any] = {"seconds": seconds, "steps": _MOST_EPOCHS * len(self._training)}
+        losses = Losses(attention=0)
+        module = distill(
+            self._model, like.plan, self._training, **budget, learning_rate=1e-4, losses=losses, progress=False
+        )
+        return self._measure(f"{like.name}, distilled", like.plan, module, is_scored=True, is_distilled=True)
+
+    def _measure(
+        self, name: str, plan: Plan, module: CompiledModule, is_scored: bool, is_distilled: bool = False
+    ) -> Trial:
+        if not self.trials:
+            self.reference = Reference(module, self.held_out)
+        likeness = self.reference.likeness(module)
+        trial = Trial(name, plan, module.report.bytes, self._seconds(module), likeness.agreement, likeness.distance)
+        if is_scored:
+            score = self._score(module) if self._evaluate else likeness.agreement
+            drop = (score if not self.trials or self.trials[0].score is None else self.trials[0].score) - score
+            margin = likeness.error if self.trials and not self._evaluate else 0
+            trial = dataclasses.replace(trial, score=score, drop=drop, margin=margin, is_distilled=is_distilled)
+        if trial.drop is not None and trial.drop <= self.max_drop:
+            self.modules[len(self.trials)] = module
+        self.trials = with_margins([*self.trials, trial], self.max_drop) if self._evaluate else [*self.trials, trial]
+        return self.trials[-1]
+
+    def _score(self, module: CompiledModule) -> float:
+        assert self._evaluate
+        result = self._evaluate(module)
+        try:
+            score = float(result)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"`evaluate` must return one number, higher being better, not {result!r:.60}.") from None
+        if not self.trials and not math.isfinite(score):
+            raise ValueError(f"`evaluate` gave {score} for the float model.")
+        return score if math.isfinite(score) else -math.inf
+
+    def _seconds(self, module: CompiledModule) -> float:
+        """It takes turns with an earlier module, so that a change in the machine's load cancels out."""
+        earlier = [at for at in (1, 0) if at in self.modules][:1]
+
+        def run(each: CompiledModule) -> Callable[[], Any]:
+            runs = [runner(each, batch, each.device) for batch in self.timed]
+            return lambda: [one() for one in runs]
+
+        modules = [module, *(self.modules[at] for at in earlier)]
+        own, *others = latencies(list(map(run, modules)), self._timing, rounds=3, warm_ups=1)
+        return own / others[0] * self.trials[earlier[0]].seconds if earlier else own / len(self.timed)
+
+    def cost(self, trial: Trial) -> float:
+        return trial.seconds if self.aim == "latency" else trial.bytes
+
+    @property
+    def best(self) -> int:
+        """Of those that cost about the least, the nearest to the float model."""
+        costs = {at: self.cost(each) for at, each in enumerate(self.trials) if each.fits(self.max_drop)}
+        highest = min(costs.values()) * (1 + SMALLEST_GAIN * (self.aim == "latency"))
+        return min((at for at, cost in costs.items() if cost <= highest), key=lambda at: self.trials[at].distance)
