@@ -3,11 +3,13 @@
 import copy
 import datetime
 import functools
+import gc
 import io
 import itertools
 import json
 import os
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -393,6 +395,31 @@ def test_detaching_or_changing_the_optimizer_averages_gradients_again(rank, kind
         optimizer.zero_grad()
     train(model, optimizer.attach(model), range(3))
     assert_the_ranks_agree(model, optimizer)
+
+
+@on_ranks()
+def test_a_dropped_optimizer_counts_on_all_ranks_until_another_takes_its_place(rank):
+    model, optimizer = built(OnebitAdam)
+    train(model, optimizer, range(6))
+    if rank:
+        del optimizer
+        gc.collect()
+    train(model, torch.optim.SGD(model.parameters()), [0])
+    fresh = OnebitAdam(model.parameters()).attach(model)
+    model(local(0)).backward()
+    torch.testing.assert_close(model.module.values[0].grad, (local(0, rank=0)[0] + local(0, rank=1)[0]) / 2)
+    assert_the_ranks_agree(model, fresh)
+
+
+@on_ranks(each_kind=True)
+def test_states_of_the_first_version_resume(rank, kind):
+    start, state, expected = torch.load(Path(__file__).parent / "saved/optimizers-1.pt")[kind.__name__]
+    model, optimizer = built(kind, start)
+    optimizer.load_state_dict(state)
+    shapes = [each.shape for each in start]
+    train(model, optimizer, range(3), lambda step: local(step, shapes))
+    optimizer.synchronize()
+    torch.testing.assert_close(weights(model), expected)
 
 
 @on_ranks()

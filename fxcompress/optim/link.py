@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -18,10 +18,16 @@ from fxcompress.optim.workers import Workers
 
 
 class Compressor(Protocol):
+    param_groups: list[dict[str, Any]]
+
     def wants_local_gradients(self) -> bool: ...
 
 
 _links: "weakref.WeakKeyDictionary[DistributedDataParallel, Link]" = weakref.WeakKeyDictionary()
+
+
+def _parameters_of(optimizer: Compressor) -> Iterator[Tensor]:
+    return (each for group in optimizer.param_groups for each in group["params"])
 
 
 class Link:
@@ -33,7 +39,8 @@ class Link:
 
     def __init__(self, module: DistributedDataParallel) -> None:
         self._group, self.workers = module.process_group, Workers(module.process_group)
-        self.optimizers: weakref.WeakSet[Compressor] = weakref.WeakSet()
+        self.optimizers: set[Compressor] = set()
+        """Not weak: ranks would collect one at different times, and then disagree on what to send."""
         self._arrived: dict[Tensor, bool] = {}
         """Whether each gradient is local, from its backward pass until its step."""
         self._module = weakref.proxy(module)
@@ -46,6 +53,11 @@ class Link:
             _watch_other_optimizers()
             _links[module] = Link(module)
         return _links[module]
+
+    def add(self, optimizer: Compressor) -> None:
+        """It takes the place of any that holds one of its parameters."""
+        own = set(_parameters_of(optimizer))
+        self.optimizers = {each for each in self.optimizers if own.isdisjoint(_parameters_of(each))} | {optimizer}
 
     def _reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         is_local = self.workers.count > 1 and any(each.wants_local_gradients() for each in self.optimizers)
@@ -96,7 +108,7 @@ class Link:
 def _average_for(optimizer: Any) -> None:
     for link in list(_links.values()):
         if optimizer not in link.optimizers:
-            link.take((each for group in optimizer.param_groups for each in group["params"]), is_exact=True)
+            link.take(_parameters_of(optimizer), is_exact=True)
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -78,6 +78,7 @@ class CompressedOptimizer(Optimizer, abc.ABC):
 
     def _use(self, link: Link | None) -> None:
         if link and link is self._link:
+            link.add(self)
             return
         if self._link:
             self.synchronize()
@@ -88,7 +89,7 @@ class CompressedOptimizer(Optimizer, abc.ABC):
         elif link is None and any("exchange" in each for each in self.state.values()):
             raise RuntimeError("The state that was loaded is for several ranks. Call detach() before loading it.")
         if link:
-            link.optimizers.add(self)
+            link.add(self)
         self._link, self._is_detached, self._known_cohorts = link, False, None
         self._await_forward()
 

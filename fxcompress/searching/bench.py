@@ -1,17 +1,20 @@
 """Build plans, and measure them beside the float model."""
 
+import bisect
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fxcompress.compiler import compile
-from fxcompress.graph.calls import Batch
+from fxcompress.graph.calls import Batch, split_batch
 from fxcompress.graph.listing import listing
+from fxcompress.graph.structure import Flattened
 from fxcompress.measuring import latencies, runner
 from fxcompress.module import CompiledModule
 from fxcompress.plan import Plan
@@ -24,8 +27,21 @@ Evaluate = Callable[[CompiledModule], Any]
 Listings = dict[str, list[str]]
 
 HELD_OUT_EVERY, MOST_HELD_OUT, MOST_CALIBRATING, MOST_TIMED = 4, 32, 32, 3
+CALIBRATING_ROWS = 12_000
+"""Tokens, or vectors. More would gain little, and each plan goes through them several times."""
 _TIMING_SHARE, _LONGEST_TIMING = 0.003, 3
 _MOST_EPOCHS = 20
+
+
+def largest_tensor(batch: Batch) -> Tensor:
+    if not (leaves := Flattened(split_batch(batch)).leaves):
+        raise ValueError("A calibration batch holds no tensor.")
+    return max(leaves, key=Tensor.numel)
+
+
+def _rows_of(batch: Batch) -> int:
+    tensor = largest_tensor(batch)
+    return tensor.shape[:-1].numel() if tensor.is_floating_point() else tensor.numel()
 
 
 class Bench:
@@ -44,7 +60,8 @@ class Bench:
         held = range(len(batches))[::-HELD_OUT_EVERY][:MOST_HELD_OUT]
         self.held_out = [batches[at] for at in held]
         self._training = [batch for at, batch in enumerate(batches) if at not in held]
-        self._calibration = self._training[:: math.ceil(len(self._training) / MOST_CALIBRATING)]
+        rows = list(itertools.accumulate(map(_rows_of, self._training[:MOST_CALIBRATING])))
+        self._calibration = self._training[: min(bisect.bisect_left(rows, CALIBRATING_ROWS) + 1, MOST_CALIBRATING)]
         self.timed = self.held_out[:: math.ceil(len(self.held_out) / MOST_TIMED)]
         self._timing = min(seconds * _TIMING_SHARE, _LONGEST_TIMING)
         self.trials: list[Trial] = []

@@ -57,6 +57,12 @@ def knobs_for(model: nn.Module, aim: Aim, tokens: int) -> Iterator[Knob]:
         )
 
 
+def name_of(setting: Setting) -> str:
+    bits = setting.get("bits", 8)
+    shares = (f"{level:.0%} of the {name}" for name, level in setting.items() if name != "bits")
+    return ", ".join([f"{int(bits)} bits" if bits in _FORMATS else f"mixed widths of {bits:g} bits", *shares])
+
+
 def plan_of(setting: Setting, expected_bytes: float = 0) -> Plan:
     """A width between two formats is the narrower one, with a budget that widens the most fragile layers."""
     steps: list[Step] = []

@@ -17,12 +17,11 @@ from torch import Tensor, nn
 
 from fxcompress.compiler import plan_for
 from fxcompress.errors import CaptureError, PlanError, SearchWarning
-from fxcompress.graph.calls import Batch, split_batch
-from fxcompress.graph.structure import Flattened
+from fxcompress.graph.calls import Batch
 from fxcompress.plan import Plan
-from fxcompress.searching.bench import Bench, Evaluate
+from fxcompress.searching.bench import Bench, Evaluate, largest_tensor
 from fxcompress.searching.found import Found
-from fxcompress.searching.knobs import Aim, Effect, Knob, Setting, knobs_for, ladder, plan_of
+from fxcompress.searching.knobs import Aim, Effect, Knob, knobs_for, ladder, name_of, plan_of
 from fxcompress.searching.trials import Trial
 from fxcompress.steps import Quantize
 
@@ -35,11 +34,6 @@ _MENDABLE = 4
 
 class _OutOfTime(Exception):
     pass
-
-
-def _name_of(setting: Setting) -> str:
-    shares = (f"{level:.0%} of the {name}" for name, level in setting.items() if name != "bits")
-    return ", ".join([f"{setting.get('bits', 8):g} bits", *shares])
 
 
 class _Search:
@@ -75,7 +69,7 @@ class _Search:
         self._show("float")
         self._bench.compile("float", Plan())
         try:
-            base = self._try(_name_of({}), plan_of({}))
+            base = self._try(name_of({}), plan_of({}))
             if base and self._fits(base):
                 self._bisect(base, dict(self._effects(base)))
             elif base:
@@ -86,34 +80,33 @@ class _Search:
 
     def _effects(self, base: Trial) -> Iterator[tuple[Knob, Effect]]:
         bench = self._bench
-        leaves = (each for batch in bench.timed for each in Flattened(split_batch(batch)).leaves)
         tokens = max(
-            (
-                each.shape[1]
-                for each in leaves
-                if each.ndim in (2, 3) and (each.ndim == 3 or not each.is_floating_point())
-            ),
-            default=0,
+            each.shape[1] if each.ndim == 2 + each.is_floating_point() else 0
+            for each in map(largest_tensor, bench.timed)
         )
         for at, knob in enumerate(knobs_for(self._model, bench.aim, tokens)):
             if at and self._left < (1 - _PROBING_SHARE) * self._seconds:
                 self.notes.append(f"There was no time to measure the {knob.name}.")
                 continue
             setting = {knob.name: knob.probe}
-            if trial := self._try(_name_of(setting), plan_of(setting), is_scored=False):
+            if trial := self._try(name_of(setting), plan_of(setting), is_scored=False):
                 # Two measures of much the same model may come out in the wrong order.
                 harm = max(trial.distance - base.distance, trial.distance / 10)
                 yield knob, Effect(harm, bench.cost(trial) / bench.cost(base))
 
     def _bisect(self, base: Trial, effects: Mapping[Knob, Effect]) -> None:
-        points = ladder(effects)
-        within, beyond = 0, len(points)
-        while beyond - within > 1:
+        """Each score changes the margins of all, so the bounds are found anew."""
+        points = [(name_of(setting), plan_of(setting, base.bytes * cost)) for setting, cost in ladder(effects)]
+        tried = {0}
+        while True:
+            fitting = [each.plan for each in self._bench.trials if self._fits(each)]
+            within = max((at for at in tried if points[at][1] in fitting), default=0)
+            beyond = min((at for at in tried if at > within), default=len(points))
+            if beyond - within <= 1:
+                return
             # Far down the ladder nearly every plan fails, so the first tries stay near the top.
-            at = within + max((beyond - within) // (3 if beyond == len(points) else 2), 1)
-            setting, cost = points[at]
-            fits = self._fits(self._try(_name_of(setting), plan_of(setting, base.bytes * cost)))
-            within, beyond = (at, beyond) if fits else (within, at)
+            tried.add(at := within + max((beyond - within) // (3 if beyond == len(points) else 2), 1))
+            self._try(*points[at])
 
     def _distill(self) -> None:
         """The cheapest plan that narrowly failed."""

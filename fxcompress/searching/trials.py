@@ -35,16 +35,15 @@ class Trial:
 def with_margins(trials: Sequence[Trial], max_drop: float) -> list[Trial]:
     """For scores of unknown noise. The best of several plans is likely to have been lucky.
 
-    The drop grows with the distance, which has little noise, and so does its variance. A line through all scores says
-    what drop to expect of each, and their scatter around it gives one standard deviation.
+    The drop grows with the distance, which has little noise. A line through all scores says what drop to expect of
+    each, and their scatter around it gives one standard deviation.
     """
     near = [(each.distance, each.drop) for each in trials if each.distance and each.drop is not None]
     near = [(distance, drop) for distance, drop in near if drop <= _NEAR * max_drop]
-    slope = max(sum(drop for _, drop in near) / sum(distance for distance, _ in near), 0) if near else 0
-    scatter = sum((drop - slope * distance) ** 2 / distance for distance, drop in near) / max(len(near) - 1, 1)
+    slope = max(sum(x * drop for x, drop in near) / sum(x * x for x, _ in near), 0) if near else 0
+    deviation = math.sqrt(sum((drop - slope * x) ** 2 for x, drop in near) / max(len(near) - 1, 1))
 
     def margin(trial: Trial, drop: float) -> float:
-        deviation = math.sqrt(scatter * trial.distance)
         return max(slope * trial.distance - drop, 0) + max(deviation, _LEAST_MARGIN * max_drop)
 
     return [
