@@ -32,6 +32,8 @@ class Workers:
 
     def collected(self, value: Any, to: int) -> list[Any]:
         """Every rank's on rank `to`, and nothing on the others."""
+        if self.count == 1:
+            return [value]
         values: list[Any] = [None] * self.count * (self.rank == to)
         dist.gather_object(value, values or None, group=self.group, group_dst=to)
         return values
