@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Function, TinyLanguageModel, assert_saves_loads_and_exports, mlp, op_names, relative_error, tokens
+from helpers import (
+    Function,
+    TinyLanguageModel,
+    assert_saves_loads_and_exports,
+    mlp,
+    op_names,
+    relative_error,
+    slow,
+    tokens,
+)
 from torch import nn
 
 import fxcompress
@@ -150,7 +159,7 @@ def test_a_later_graph_may_show_a_folded_norm():
         assert all(relative_error(*pair) < 0.01 for pair in zip(small(x, shows), model(x, shows), strict=True))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", [slow("llama"), "gpt2"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["alone", "quantized"])
 def test_a_rotation_keeps_the_result_in_every_graph(kind, dtype, tmp_path):
     model, [batch], noise = decoder(kind).to(dtype), texts(1), 1e-5 if dtype == torch.float64 else 0.06

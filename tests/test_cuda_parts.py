@@ -265,7 +265,7 @@ def test_a_fused_transformer_gives_the_unfused_results_also_in_a_cuda_graph(plan
 
 @pytest.mark.parametrize(
     ("family", "capability", "shared_kib", "instructions"),
-    [("fused", "9.0", 227, SM_90), slow("all_fused", "9.0", 227, SM_90), slow("all_fused", "8.0", 163, SM_80)],
+    [slow("fused", "9.0", 227, SM_90), slow("all_fused", "9.0", 227, SM_90), slow("all_fused", "8.0", 163, SM_80)],
 )
 def test_kernels_with_formulas_fit_the_gpu(tmp_path, family, capability, shared_kib, instructions):
     kernels = json.loads(run_script("tests/cuda_builds.py", family, capability, TRITON_CACHE_DIR=str(tmp_path)))

@@ -114,7 +114,7 @@ def test_a_saved_config_cannot_choose_code(saved_llama, tmp_path):
     assert (loaded.config._attn_implementation, hasattr(loaded.config, "auto_map")) == ("eager", False)
 
 
-@pytest.mark.parametrize("kind", ["t5", slow("whisper"), slow("gpt2")])
+@pytest.mark.parametrize("kind", [slow("t5"), slow("whisper"), slow("gpt2")])
 def test_save_captures_what_generation_needs(kind, tmp_path):
     model, inputs = tiny(kind), inputs_for(kind, 3, 6)
     example = inputs | ({} if kind == "gpt2" else {"decoder_input_ids": torch.ones(2, 1, dtype=torch.long)})

@@ -89,7 +89,7 @@ def test_decoding_with_a_cache_shares_the_weights_and_updates_the_cache(tmp_path
     assert torch.equal(decode(fxcompress.load(tmp_path)), decode(small))
 
 
-@pytest.mark.parametrize("dtype", [slow(torch.float16), torch.bfloat16])
+@pytest.mark.parametrize("dtype", [slow(torch.float16), slow(torch.bfloat16)])
 def test_a_half_precision_model(tmp_path, dtype):
     model = load_model(zoo.MINILM, dtype)
     small = fxcompress.compile(model, "int8", example_inputs=inputs_for(model, 1, 6))

@@ -118,6 +118,7 @@ def test_a_cnn_is_trained_with_its_norms_folded(prune):
     assert [len(each.kept) for each in small.report.pruned] == [2, 8, 8, 8]
 
 
+@pytest.mark.slow
 def test_a_language_model_generates_and_saves_after_training(tmp_path):
     model, batch = tiny("llama", 2, tie_word_embeddings=True), prompts(6, 4)
     plan = Plan(Prune(unit="heads", keep=0.5, method="topk"), KeepLayers(layers=[1]), Quantize(bits=4, group=32))
