@@ -19,9 +19,6 @@ class OnebitAdam(CompressedOptimizer):
     def _last_warm_step(self, cohort: Cohort) -> int:
         return int(cohort.options["freeze_step"])
 
-    def _exact_step(self, step: Step) -> None:
-        step.run(arithmetic.exact_step)
-
     def _compressed_step(self, step: Step) -> None:
         step.reduce(arithmetic.local_momentum, arithmetic.take_step)
         step.pack_momenta()

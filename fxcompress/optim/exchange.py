@@ -6,7 +6,6 @@ which is known only after the pass, waits for the next pass.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +14,15 @@ from torch import Tensor
 from fxcompress.kernels.cpu.memory import prefer_huge_pages
 from fxcompress.kernels.formulas import Symbol
 from fxcompress.kernels.sweep_call import Lines, Operand, Rows, folded
-from fxcompress.kernels.sweeps import Entry, Form, Rule
+from fxcompress.kernels.sweeps import Entry, Form
+from fxcompress.optim.arithmetic import Values
 from fxcompress.optim.layout import Layout
 from fxcompress.optim.workers import Workers
 
 Buffers = dict[str, Tensor]
 
 
-def _compress(at: Entry, values: Any, *arguments: Hashable) -> None:
+def _compress(at: Entry, values: Values, *arguments: Hashable) -> None:
     total = values(at, *arguments) + (at.rounded - at.signs("sent"))
     at.store("rounded", total)
     at.store("sent", total)
@@ -108,7 +108,7 @@ class Exchange:
     def all_reduce(
         self,
         buffers: Buffers,
-        values: Rule | Any,
+        values: Values,
         arguments: tuple[Hashable, ...],
         operands: Mapping[str, Operand],
         chosen: np.ndarray,

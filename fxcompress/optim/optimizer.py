@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from fxcompress.errors import PlanError, SkippedStepWarning
-from fxcompress.optim import checkpoints
+from fxcompress.optim import arithmetic, checkpoints
 from fxcompress.optim.cohort import Cohort, Member, check_gradient, check_parameter, new_state
 from fxcompress.optim.link import Link
 from fxcompress.optim.options import Options
@@ -132,7 +132,7 @@ class CompressedOptimizer(Optimizer, abc.ABC):
         for parameter, group, *_ in newcomers:
             kind = parameter.device, parameter.dtype, *(group[name] for name in self._options.SCHEDULE)
             self.state[parameter] = new_state(parameter, first + kinds.setdefault(kind, len(kinds)))
-            self._known_cohorts = None
+        self._known_cohorts = None
 
     def _dissolve(self, cohort: Cohort) -> None:
         """Before its layout changes. The errors are lost."""
@@ -156,8 +156,8 @@ class CompressedOptimizer(Optimizer, abc.ABC):
     def _is_exact(self, cohort: Cohort) -> bool:
         return cohort.options["non_freeze"] or cohort.next_step <= self._last_warm_step(cohort)
 
-    @abc.abstractmethod
-    def _exact_step(self, step: Step) -> None: ...
+    def _exact_step(self, step: Step) -> None:
+        step.run(arithmetic.exact_step)
 
     @abc.abstractmethod
     def _compressed_step(self, step: Step) -> None: ...
@@ -175,7 +175,8 @@ class CompressedOptimizer(Optimizer, abc.ABC):
             check_gradient(member)
             if self._link and workers.count > 1:
                 self._link.check_arrival(member.parameter, member.name)
-        self._enrol([each for each in present if not each.state])
+        if newcomers := [each for each in present if not each.state]:
+            self._enrol(newcomers)
         steps = [step for step in map(Step, self._cohorts()) if step.chosen.any()]
         norm = self._agreed_norm(steps, workers)
         if not norm < LARGEST_NORM:

@@ -210,7 +210,7 @@ class Step:
         exchange, first = self.cohort.exchange, self.cohort.states[0]
         if "exchange" not in first:
             first["exchange"] = exchange.new_buffers()
-        self._operands |= exchange.result("previous", first["exchange"])
+            self._operands |= exchange.result("previous", first["exchange"])
         exchange.all_reduce(first["exchange"], _sent, (values, echoes), self._operands, self.chosen)
         self._operands |= exchange.result("result", first["exchange"])
         totals = self.run(_received, receiver)

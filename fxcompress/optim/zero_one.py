@@ -87,9 +87,6 @@ class ZeroOneAdam(CompressedOptimizer):
         is_due = super()._is_exact(cohort) and step % variance_interval(step, options["var_update_scaler"]) == 0
         return is_due or options["non_freeze"]
 
-    def _exact_step(self, step: Step) -> None:
-        step.run(arithmetic.exact_step)
-
     def _compressed_step(self, step: Step) -> None:
         options, steps_done = step.cohort.options, step.number - self._last_warm_step(step.cohort) - 1
         if steps_done < 0:
