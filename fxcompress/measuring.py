@@ -57,17 +57,17 @@ def latencies(
 def main_result(result: Any, batch: Batch) -> tuple[str, Tensor]:
     """The name and values of the logits, or else a sentence embedding, or else the first floats that are no loss.
 
-    They are on the CPU, and without padding.
+    Without floats, it is the first result. They are on the CPU, and without padding.
     """
     flat = Flattened(result)
     named = zip(flat.structure.leaf_names(), flat.leaves, strict=True)
-    floats = [(name, each) for name, each in named if each.is_floating_point()]
-    if not floats:
-        raise ValueError("The model returns no floating-point tensor to compare.")
-    name, values = max(
-        floats,
-        key=lambda pair: [*map(pair[0].endswith, ("logits", "sentence_embedding")), not pair[0].endswith("loss")],
-    )
+
+    def rank(pair: tuple[str, Tensor]) -> tuple[bool, ...]:
+        name, values = pair
+        kinds = name.endswith("logits"), name.endswith("sentence_embedding"), not name.endswith("loss")
+        return values.is_floating_point(), *kinds
+
+    name, values = max(named, key=rank)
     arguments = [batch, *batch] if isinstance(batch, tuple | list) else [batch]
     mask = next((each.get("attention_mask") for each in arguments if isinstance(each, Mapping)), None)
     is_padded = isinstance(mask, Tensor) and values.ndim > 2 and values.shape[:2] == mask.shape

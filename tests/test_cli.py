@@ -10,6 +10,7 @@ import transformers
 from helpers import TinyLanguageModel, slow, tokens
 
 import fxcompress
+from fxcompress.cli.agreement import agreement
 from fxcompress.cli.main import main
 from fxcompress.cli.subjects import SENTENCES
 
@@ -37,6 +38,11 @@ def test_compress_then_bench_and_export_the_saved_folder(run, tmp_path):
     assert re.match(r"3 x 7: [\d.]+ ms on", run("bench", tmp_path, "--batch", 3, "--length", 7, "--seconds", 0))
     assert "ONNX Runtime agrees" in run("export", tmp_path, tmp_path / "model.onnx")
     assert "compressed already" in run("bench", tmp_path, "--plan", "int8")
+
+
+def test_a_result_without_floats_is_compared_too():
+    classes = torch.tensor([3, 4])
+    assert agreement(classes, classes, ()) == "the result within 0.0%"
 
 
 def test_a_hub_model_with_calibration_text(run, tmp_path):

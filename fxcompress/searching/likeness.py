@@ -27,6 +27,8 @@ class Likeness(NamedTuple):
 def _rows(module: CompiledModule, batch: Batch) -> tuple[Tensor, bool]:
     """A row for each sample, and whether its columns are classes. Single numbers make one row together."""
     name, values = main_result(runner(module, batch, module.device)(), batch)
+    if not values.is_floating_point():
+        raise ValueError("The model returns no floating-point tensor to compare.")
     if values.ndim < 2 or values.shape[1:].numel() == 1:
         return values.float().reshape(1, -1), False
     has_classes = name.endswith("logits") and values.shape[-1] > 1
