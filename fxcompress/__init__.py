@@ -24,8 +24,8 @@ from fxcompress.pieces.backend import backend
 from fxcompress.plan import Plan
 from fxcompress.quantizers import dequantize, fake_quantize, quantize
 from fxcompress.report import Attention, Layer, Pruned, Report
+from fxcompress.searching.entry import search
 from fxcompress.searching.found import Found
-from fxcompress.searching.strategy import search
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention
 
 __all__ = [

@@ -30,10 +30,11 @@ from fxcompress.module import CompiledModule
 from fxcompress.passes.attention.positions import extend_positions
 from fxcompress.passes.attention.sparsify import Sparsifier
 from fxcompress.passes.fusion.fuse import fuse
-from fxcompress.passes.ledger import Ledger, Settled
+from fxcompress.passes.ledger import Ledger, Measured, Settled
 from fxcompress.passes.normalize import NORMALIZE
 from fxcompress.passes.pruning.pruner import Pruner
 from fxcompress.passes.quantization.calibrating import calibrate, spend_budget
+from fxcompress.passes.quantization.candidates import Candidate
 from fxcompress.passes.quantization.candidates import watch as watch_inputs
 from fxcompress.passes.quantization.preparing import Preparer
 from fxcompress.passes.quantization.quantizer import Quantizer
@@ -69,6 +70,7 @@ class Compiler:
         device: torch.device | None,
         in_pieces: bool = False,
         settled: Settled | None = None,
+        measured: Measured | None = None,
     ) -> None:
         with plain_inference():
             self.source = Source(model)
@@ -78,7 +80,7 @@ class Compiler:
         self._constants = self.source.constants
         names = [*self.source.keys, *(name for name, _ in self.source.model.named_modules(remove_duplicate=False))]
         require_matches((pattern for step in plan.steps for pattern in step.exclude), names, "exclude")
-        self._ledger = ledger = Ledger(self._constants, settled)
+        self._ledger = ledger = Ledger(self._constants, settled, measured)
         self._pruner = Pruner(plan, self.source, ledger, in_pieces)
         self._quantizer = Quantizer([step for step in plan.steps if isinstance(step, Quantize)], ledger, self.device)
         self._preparer = Preparer(self._quantizer, ledger)
@@ -163,7 +165,7 @@ class Compiler:
                 signatures.append(graph.signature())
         return graphs
 
-    def _decide(self, call: Call, data: Calibration, taps: Mapping[Graph, Taps]) -> None:
+    def _decide(self, call: Call, data: Calibration, taps: Mapping[Graph, Taps]) -> list[Candidate]:
         candidates = self._quantizer.survey([graph.module for graph in data.graphs])
         if data.has_batches:
             calibrate(self._quantizer, candidates, data, taps)
@@ -173,6 +175,7 @@ class Compiler:
             for candidate in self._track(candidates, "Quantizing"):
                 self._quantizer.decide(candidate)
         self._sparsifier.decide()
+        return candidates
 
     def _finish(self, graph: Captured) -> Program:
         self._sparsifier.apply_fitted(graph.module)
@@ -185,6 +188,7 @@ class Compiler:
         for node in graph.module.graph.find_nodes(op="get_attr"):
             self._constants.retain(node.target)
             self._read.add(node.target)
+            node.meta["name"] = self._constants.names[node.target][0].removesuffix(".packed")
         program = Program(graph.module, graph.signature(), graph.outputs)
         if self._watch:  # otherwise this waits for the first call, and for its device
             self._watch("fuse", fuse(program))
@@ -233,6 +237,17 @@ def first_calls(
     if (first := next(remaining, None)) is None:
         raise ValueError("`calibration` holds no batches. If it is a generator, it may have been used up.")
     return bind(first if example is None else example), map(bind, itertools.chain([first], remaining))
+
+
+def module_from(
+    compiler: Compiler, plan: Plan, example: Batch | None, calibration: Iterable[Batch] | None
+) -> CompiledModule:
+    module = empty_module(compiler, plan)
+    call, batches = first_calls(module.bind_batch, example, calibration)
+    if call is not None:
+        module.build(call, batches)
+    compiler.source.constants.on_the_gpu.clear()
+    return module
 
 
 def plan_for(model: nn.Module, plan: PlanLike) -> Plan:
@@ -285,9 +300,4 @@ def compile(
     require_data(parsed.steps, calibration is not None)
     console = Console(file=sys.stderr) if progress else None
     compiler = Compiler(model, parsed, rules, console, watch, checked_device(device))
-    module = empty_module(compiler, parsed)
-    call, batches = first_calls(module.bind_batch, example_inputs, calibration)
-    if call is not None:
-        module.build(call, batches)
-    compiler.source.constants.on_the_gpu.clear()
-    return module
+    return module_from(compiler, parsed, example_inputs, calibration)

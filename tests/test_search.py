@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import math
 import re
 from unittest import mock
 
@@ -14,9 +15,13 @@ from torch import nn
 
 import fxcompress
 from fxcompress import Plan, Prune, Quantize, SearchWarning
+from fxcompress.graph.sensitivity import Sensitivity
 from fxcompress.plan import PRESETS
-from fxcompress.searching import bench
-from fxcompress.searching.knobs import Effect, knobs_for, ladder, plan_of
+from fxcompress.searching import bench, mending, strategy
+from fxcompress.searching.costs import Item
+from fxcompress.searching.dials import Dial, Level, name_of, plan_of
+from fxcompress.searching.ladder import ladder
+from fxcompress.searching.survey import layout_dials
 from fxcompress.searching.trials import Trial, with_margins
 
 NAME = "<script>alert('&')</script>"
@@ -36,7 +41,7 @@ def batches(count=8, width=128):
 
 def quick(model, **options):
     options = {"calibration": batches(), "aim": "size", "seconds": 60, "progress": False} | options
-    with mock.patch.object(bench, "_MOST_EPOCHS", 1), mock.patch.object(bench, "_TIMING_SHARE", 0):
+    with mock.patch.object(mending, "_MOST_EPOCHS", 1), mock.patch.object(bench, "_TIMING_SHARE", 0):
         return fxcompress.search(model, **options)
 
 
@@ -58,7 +63,6 @@ def test_it_finds_what_is_redundant_and_holds_on_new_data(searched, tmp_path):
     assert any(isinstance(step, Prune) and step.keep <= 0.3 for step in found.plan.steps)
     assert found.best.bytes == min(each.bytes for each in found.trials if each.fits(0.002))
     assert any(not each.fits(0.002) for each in found.trials)
-    assert any("heads does not apply" in each for each in found.notes)
 
     (file := tmp_path / "plan.yaml").write_text(found.plan.to_yaml())
     assert Plan.parse(file) == found.plan
@@ -75,7 +79,7 @@ def test_the_page_is_whole_and_names_stay_text(searched, tmp_path):
     assert not re.search(r"(src|href)=|nan|inf\b", page)
     assert page.count("<circle") == 1 + sum(each.drop is not None for each in found.trials)
     assert all(f"{name}: " in page for name in fxcompress.compiler.PASSES)
-    assert all(times[f"{NAME}.0"] > 0 for times in found.layer_seconds)
+    assert all(times[Item(f"{NAME}.0")] > 0 for times in found.layer_seconds)
     assert (
         html.unescape(re.fullmatch(r'<iframe sandbox srcdoc="([^"]*)"[^>]*></iframe>', found._repr_html_())[1]) == page
     )
@@ -85,15 +89,15 @@ def test_evaluate_is_called_few_times_and_an_interrupt_gives_the_best_so_far():
     model, x, scores = redundant(), torch.randn(200, 128), []
 
     def evaluate(module):
-        if len(scores) == 3:
+        if len(scores) == 4:
             raise KeyboardInterrupt
         scores.append(-relative_error(module(x), model(x)))
         return torch.tensor(scores[-1])
 
     found = quick(model, evaluate=evaluate, max_drop=0.2)
     assert [each.score for each in found.trials if each.score is not None] == pytest.approx(scores)
-    assert len(found.trials) > 3
-    assert found.best is found.trials[-1]
+    assert len(found.trials) > 4
+    assert found.best.bytes < found.trials[2].bytes
     assert "The search was interrupted." in repr(found)
 
 
@@ -127,27 +131,113 @@ def test_bad_arguments_are_named(options, message):
         quick(nn.Linear(128, 2), **options)
 
 
+def dial(name, harms, items, technique="neurons"):
+    shares = [1 - (at + 1) / (len(harms) + 1) for at in range(len(harms))]
+    steps = [Prune(unit="neurons", keep=share, include=name) for share in shares]
+    levels = [Level(*each, dict.fromkeys(map(Item, items), each[1])) for each in zip(steps, shares, harms, strict=True)]
+    return Dial(technique, name, 1, levels)
+
+
 @given(
-    st.lists(st.tuples(st.floats(0, 10), st.floats(0.1, 1.5)), min_size=6, max_size=6),
-    st.sampled_from(["latency", "size"]),
+    st.lists(
+        st.tuples(st.lists(st.floats(0, 9), min_size=1, max_size=4), st.sets(st.sampled_from("abcd"))), max_size=6
+    ),
+    st.lists(st.floats(0.1, 9), min_size=4, max_size=4),
 )
-def test_the_ladder_gets_cheaper_and_leaves_out_what_gains_nothing(figures, aim):
-    model = nn.Sequential(*(nn.Conv1d(1, 1, 1) for _ in range(6)))
-    effects = {knob: Effect(*each) for knob, each in zip(knobs_for(model, aim, 1024), figures, strict=False)}
-    points = ladder(effects)
-    for earlier, later in itertools.pairwise(points):
-        assert later.cost < earlier.cost
-        assert all(later.setting[name] <= level for name, level in earlier.setting.items())
-    assert not points[-1].setting.keys() & {knob.name for knob, effect in effects.items() if effect.cost >= 1}
-    plan = plan_of(points[-1].setting, 1e6)
-    assert isinstance(plan.steps[-1], Quantize)
+def test_each_rung_is_cheaper_and_has_the_cost_and_harm_of_its_setting(dials, costs):
+    dials = [dial(str(at), sorted(harms), items) for at, (harms, items) in enumerate(dials)]
+    costs = dict(zip(map(Item, "abcd"), costs, strict=True))
+    points = ladder(dials, costs, {"neurons": 2}, 0.03)
+    assert all(later.cost < earlier.cost for earlier, later in itertools.pairwise(points))
+    for setting, cost, harm in points:
+        left = (own * math.prod(each.factors.get(item, 1) for each in setting.values()) for item, own in costs.items())
+        assert (cost, harm) == pytest.approx(
+            (sum(left) / sum(costs.values()), 2 * sum(e.harm for e in setting.values()))
+        )
 
 
-def test_the_ladder_takes_the_harmless_knob_first():
-    bits, neurons, heads = knobs_for(nn.Identity(), "latency", 1)
-    points = ladder({bits: Effect(1, 1.1), neurons: Effect(1, 0.7), heads: Effect(1e-3, 0.8)})
-    assert [*points[3].setting] == ["heads"]
-    assert points[-1].setting == {"heads": heads.levels[-1], "neurons": neurons.levels[-1]}
+def test_the_ladder_turns_what_saves_most_for_its_harm_and_never_what_saves_nothing():
+    dials = slow, quick, free = dial("slow", [2], "a"), dial("quick", [1], "b"), dial("free", [0], "c")
+    points = ladder(dials, {Item("a"): 10, Item("b"): 1, Item("c"): 0}, {"neurons": 1}, 0.01)
+    assert [[*each.setting] for each in points] == [[], [slow], [slow, quick]]
+    assert name_of(points[1].setting, dials) == "8 bits, 83% of the neurons"
+    assert free not in points[-1].setting
+
+
+@pytest.fixture(scope="module")
+def surveyed():
+    """An encoder whose second block does little, and whose first has idle neurons."""
+    torch.manual_seed(0)
+    blocks = [nn.TransformerEncoderLayer(64, 4, 256, batch_first=True, norm_first=True) for _ in range(3)]
+    with torch.no_grad():
+        blocks[0].linear2.weight[:, 64:] *= 1e-3
+        for each in (*blocks[1].linear2.parameters(), *blocks[1].self_attn.out_proj.parameters()):
+            each *= 0.02
+    model, data = nn.Sequential(*blocks).eval(), [torch.randn(2, 64, 64) for _ in range(8)]
+    work = bench.Bench(model, data, None, 1, "size", 1e-3)
+    work.compile("float", Plan())
+    _, surveyor = work.survey()
+    costs = work.latest_costs()
+    return work, surveyor.dials(costs, costs), costs
+
+
+def test_the_survey_tells_the_layers_apart(surveyed):
+    _, dials, costs = surveyed
+    assert [each.name for each in ladder(dials, costs, {"layers": 1}, 0)[1].setting] == ["1"]
+    first = {each.name: each.levels[8].harm for each in dials if each.technique == "neurons"}
+    assert first["0.linear1"] < first["1.linear1"] < first["2.linear1"] / 100
+    widths = {each.name: each.levels for each in dials if each.technique == "bits"}
+    assert widths["1.linear2"][0].harm < widths["2.linear2"][0].harm / 100
+    assert all(levels[0].harm < levels[3].harm < levels[-1].harm for levels in widths.values())
+
+
+def test_a_setting_becomes_a_plan_that_does_just_that_without_measuring_again(surveyed, tmp_path):
+    work, dials, _ = surveyed
+    by_name = {(each.technique, each.name): each for each in dials}
+    turns = {
+        ("layers", "1"): 0,
+        ("neurons", "1.linear1"): 3,
+        ("neurons", "0.linear1"): 11,
+        ("heads", "2.self_attn.in_proj_weight"): 0,
+        ("bits", "2.linear1"): 4,
+    }
+    setting = {by_name[key]: by_name[key].levels[at] for key, at in turns.items()}
+    attention = Item("0.self_attn", "attention")
+    [layout] = layout_dials({attention: 2}, {attention: 1})
+    (file := tmp_path / "plan.yaml").write_text(
+        plan_of(setting | {layout: layout.levels[1]}, [*dials, layout]).to_yaml()
+    )
+    with mock.patch.object(Sensitivity, "observe") as differentiate:
+        work.compile("", Plan.parse(file))
+    differentiate.assert_not_called()
+    report = work.modules[len(work.trials) - 1].report
+    kept = {each.name: len(each.kept) for each in report.pruned}
+    assert kept == {"": 2, "0.linear1": 64, "2.self_attn.in_proj_weight": 3}
+    assert (report["2.linear1"].format, report["2.linear2"].format) == ("int3/64 asymmetric", "int8")
+    assert [each.name for each in report.attention if each.layout] == ["0.self_attn"]
+
+
+def test_distillation_mends_pruning_and_keeps_the_calibrated_formats(surveyed):
+    work, plan = (
+        surveyed[0],
+        Plan(Prune(unit="neurons", keep=0.25, refit=False, budget="global"), *PRESETS["int4"].steps),
+    )
+    cut = work.compile("", plan)
+    with mock.patch.object(mending, "_MOST_EPOCHS", 4):
+        mended = work.distill("", plan, 60)
+    module = work.modules[len(work.trials) - 1]
+    assert mended.distance < 0.9 * cut.distance
+    assert "gptq" in module.report["2.linear1"].methods
+    assert module.plan == plan
+
+
+@pytest.mark.slow
+def test_latency_is_measured_for_each_kernel_and_layouts_are_tried():
+    model = nn.TransformerEncoderLayer(64, 2, 256, batch_first=True).eval()
+    found = quick(model, calibration=[torch.randn(1, strategy.SPARSE_FROM, 64) for _ in range(4)], aim="latency")
+    assert any("of the attention" in each.name for each in found.trials)
+    assert {Item("linear1"), Item("self_attn.out_proj"), Item("self_attn", "attention")} <= {*found.layer_seconds[1]}
+    assert sum(found.layer_seconds[1].values()) == pytest.approx(found.best.seconds)
 
 
 def test_a_plan_reads_back_from_its_yaml(tmp_path):
@@ -155,7 +245,7 @@ def test_a_plan_reads_back_from_its_yaml(tmp_path):
         Plan(),
         *PRESETS.values(),
         Plan(Quantize(type="ternary", exclude="a: b")),
-        plan_of({"bits": 4, "attention": 0.9, "layers": 2 / 3}, 1e6),
+        Plan(Quantize(bits=3, budget="1MB")),
     ):
         (file := tmp_path / "plan.yaml").write_text(plan.to_yaml())
         assert Plan.parse(file) == plan

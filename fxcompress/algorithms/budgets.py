@@ -1,11 +1,11 @@
 """How many units each layer keeps."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 _KERNEL_MULTIPLE = 16
@@ -37,16 +37,21 @@ class Offer(NamedTuple):
     """What one unit takes of the budget."""
     multiple: int = 1
 
+    def stops(self) -> dict[int, float]:
+        """Each number of units that may go, with their cost together."""
+        count, totals = self.units, self.costs.double().cumsum(0).tolist()
+        stops = range(count % self.multiple or self.multiple, min(len(totals) + 1, count), self.multiple)
+        return {stop: totals[stop - 1] for stop in stops}
+
 
 def shared_counts(offers: Sequence[Offer], keep: float) -> list[int]:
     """Take from wherever it costs least for the size, until `keep` of the total size is left."""
     bids = []
-    for number, (count, costs, size, multiple) in enumerate(offers):
-        stops = [stop for stop in range(count % multiple or multiple, len(costs) + 1, multiple) if stop < count]
-        totals, price = torch.cat([torch.zeros(1), costs]).double().cumsum(0).tolist(), 0.0
-        for start, stop in zip([0, *stops], stops, strict=False):
-            price = max(price, (totals[stop] - totals[start]) / (stop - start) / size)
-            bids.append((price, stop, number, (stop - start) * size))
+    for number, offer in enumerate(offers):
+        price = 0.0
+        for (start, before), (stop, after) in itertools.pairwise([(0, 0.0), *offer.stops().items()]):
+            price = max(price, (after - before) / (stop - start) / offer.size)
+            bids.append((price, stop, number, (stop - start) * offer.size))
     counts, surplus = [offer.units for offer in offers], (1 - keep) * sum(offer.units * offer.size for offer in offers)
     for _, stop, number, size in sorted(bids):
         if surplus < size / 2:

@@ -12,7 +12,7 @@ from fxcompress.cli.subjects import ModelError, Subject, tokens_of
 from fxcompress.graph.calls import Batch
 from fxcompress.measuring import runner
 from fxcompress.module import CompiledModule
-from fxcompress.searching.strategy import MOST_BATCHES
+from fxcompress.searching.entry import MOST_BATCHES
 
 MOST_SCORED = 1024
 MOST_SCORED_TOKENS = 1 << 13

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxcompress.algorithms.layout_fitting import Fitted
+from fxcompress.algorithms.moments import Moments
+from fxcompress.algorithms.removal import Ranking
 from fxcompress.errors import PlanError
-from fxcompress.graph.constants import Constants, as_constant
+from fxcompress.graph.constants import Constants, View, as_constant
 from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import arguments, fake, set_argument
 from fxcompress.graph.patterns import call
@@ -41,9 +43,17 @@ class Settled(NamedTuple):
         return next((each for each in self.pruned if fields(each) == fields(like)), None)
 
 
+class Measured(NamedTuple):
+    """What the data showed of the whole model's units. With it, a compile of that model need not measure them again."""
+
+    inputs: Mapping[View, tuple[Moments | None, Tensor | None]]
+    """The moments and the sensitivity of each layer that reads some."""
+    rankings: Mapping[Pruned, Ranking]
+
+
 class Ledger:
-    def __init__(self, constants: Constants, settled: Settled | None = None) -> None:
-        self.constants, self.settled = constants, settled
+    def __init__(self, constants: Constants, settled: Settled | None = None, measured: Measured | None = None) -> None:
+        self.constants, self.settled, self.measured = constants, settled, measured or Measured({}, {})
         self.shifts_biases = True
         """Whether a refit may add to a bias, or make one."""
         self.restorers: dict[str, Callable[[], Tensor]] = {}

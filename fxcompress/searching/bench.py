@@ -11,17 +11,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fxcompress.compiler import compile
+from fxcompress.compiler import Compiler, Watcher, module_from
 from fxcompress.graph.calls import Batch, split_batch
 from fxcompress.graph.listing import listing
 from fxcompress.graph.structure import Flattened
 from fxcompress.measuring import latencies, runner
 from fxcompress.module import CompiledModule
+from fxcompress.passes.ledger import Measured
 from fxcompress.plan import Plan
-from fxcompress.searching.knobs import SMALLEST_GAIN, Aim
+from fxcompress.searching.costs import Costs, bytes_by_item, seconds_by_item
+from fxcompress.searching.dials import Aim
 from fxcompress.searching.likeness import Reference
+from fxcompress.searching.mending import mended
+from fxcompress.searching.survey import SURVEYED, Surveyor
 from fxcompress.searching.trials import Trial, with_margins
-from fxcompress.training import Losses, distill
 
 Evaluate = Callable[[CompiledModule], Any]
 Listings = dict[str, list[str]]
@@ -30,7 +33,8 @@ HELD_OUT_EVERY, MOST_HELD_OUT, MOST_CALIBRATING, MOST_TIMED = 4, 32, 32, 3
 CALIBRATING_ROWS = 12_000
 """Tokens, or vectors. More would gain little, and each plan goes through them several times."""
 _TIMING_SHARE, _LONGEST_TIMING = 0.003, 3
-_MOST_EPOCHS = 20
+SMALLEST_GAIN = 0.03
+"""A smaller share of the cost is within the noise of timing."""
 
 
 def largest_tensor(batch: Batch) -> Tensor:
@@ -67,42 +71,53 @@ class Bench:
         self.trials: list[Trial] = []
         self.modules: dict[int, CompiledModule] = {}
         """Of the trials that may yet be the best."""
-        self.listings: dict[str, Listings] = {}
-        """By the plan's text."""
+        self.listings: dict[int, Listings] = {}
+        self._measured: Measured | None = None
         self.longest = 0.0
         """Seconds that a trial has taken."""
 
-    def compile(self, name: str, plan: Plan, is_scored: bool = True) -> Trial:
-        is_scored = is_scored or not self._evaluate  # agreement comes free
-        start, listings = time.monotonic(), Listings()
+    def _watcher(self) -> tuple[Watcher, Listings]:
+        listings = Listings()
 
         def watch(name: str, module: GraphModule) -> None:
             if name not in listings:
                 listings[name] = listing(module.graph)
 
-        data: dict[str, Any] = {"calibration": self._calibration} if plan.steps else {}
-        module = compile(
-            self._model, plan, example_inputs=self._calibration[0], watch=watch if is_scored else None, **data
-        )
-        self.listings[repr(plan)] = listings
-        trial = self._measure(name, plan, module, is_scored)
+        return watch, listings
+
+    def compile(self, name: str, plan: Plan, is_scored: bool = True) -> Trial:
+        is_scored = is_scored or not self._evaluate  # agreement comes free
+        start, (watch, listings) = time.monotonic(), self._watcher()
+        compiler = Compiler(self._model, plan, (), None, watch if is_scored else None, None, measured=self._measured)
+        module = module_from(compiler, plan, self._calibration[0], self._calibration if plan.steps else None)
+        trial = self._measure(name, plan, module, listings, is_scored)
         self.longest = max(self.longest, time.monotonic() - start)
         return trial
 
-    def distill(self, like: Trial, seconds: float) -> Trial:
-        budget: dict[str, Any] = {"seconds": seconds, "steps": _MOST_EPOCHS * len(self._training)}
-        losses = Losses(attention=0)
-        module = distill(
-            self._model, like.plan, self._training, **budget, learning_rate=1e-4, losses=losses, progress=False
-        )
-        return self._measure(f"{like.name}, distilled", like.plan, module, is_scored=True, is_distilled=True)
+    def survey(self) -> tuple[Trial, Surveyor]:
+        watch, listings = self._watcher()
+        surveyor = Surveyor(self._model, watch, self.aim)
+        module = module_from(surveyor, SURVEYED, None, self._calibration)
+        self._measured, surveyor.measured = surveyor.measured, None
+        return self._measure("4 bits", SURVEYED, module, listings), surveyor
+
+    def distill(self, name: str, plan: Plan, seconds: float) -> Trial:
+        watch, listings = self._watcher()
+        module = mended(self._model, plan, self._calibration, self._training, seconds, self._measured, watch)
+        return self._measure(f"{name}, distilled", plan, module, listings, is_distilled=True)
 
     def _measure(
-        self, name: str, plan: Plan, module: CompiledModule, is_scored: bool, is_distilled: bool = False
+        self,
+        name: str,
+        plan: Plan,
+        module: CompiledModule,
+        listings: Listings,
+        is_scored: bool = True,
+        is_distilled: bool = False,
     ) -> Trial:
         if not self.trials:
             self.reference = Reference(module, self.held_out)
-        likeness = self.reference.likeness(module)
+        likeness, self._latest = self.reference.likeness(module), module
         trial = Trial(name, plan, module.report.bytes, self._seconds(module), likeness.agreement, likeness.distance)
         if is_scored:
             score = self._score(module) if self._evaluate else likeness.agreement
@@ -110,9 +125,15 @@ class Bench:
             margin = likeness.error if self.trials and not self._evaluate else 0
             trial = dataclasses.replace(trial, score=score, drop=drop, margin=margin, is_distilled=is_distilled)
         if trial.drop is not None and trial.drop <= self.max_drop:
-            self.modules[len(self.trials)] = module
+            self.modules[len(self.trials)], self.listings[len(self.trials)] = module, listings
         self.trials = with_margins([*self.trials, trial], self.max_drop) if self._evaluate else [*self.trials, trial]
         return self.trials[-1]
+
+    def latest_costs(self) -> Costs:
+        """Where the last trial's time or bytes go."""
+        if self.aim == "size":
+            return bytes_by_item(self._latest)
+        return seconds_by_item(self._latest, self.timed[0], self.trials[-1].seconds)
 
     def _score(self, module: CompiledModule) -> float:
         assert self._evaluate

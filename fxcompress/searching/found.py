@@ -14,8 +14,8 @@ from fxcompress.plan import Plan
 from fxcompress.report import human_bytes
 from fxcompress.searching import page
 from fxcompress.searching.bench import Bench, Listings
-from fxcompress.searching.knobs import Aim
-from fxcompress.searching.layer_times import layer_seconds
+from fxcompress.searching.costs import Costs, seconds_by_item
+from fxcompress.searching.dials import Aim
 from fxcompress.searching.trials import Trial
 
 
@@ -48,13 +48,14 @@ class Found:
     machine: str
     graphs: Listings
     """After each pass."""
-    layer_seconds: tuple[dict[str, float], dict[str, float]]
-    """Before and after, by module."""
+    layer_seconds: tuple[Costs, Costs]
+    """Before and after."""
 
     @classmethod
     def of(cls, bench: Bench, notes: Sequence[str], measure: str) -> Self:
         best, module = bench.trials[bench.best], bench.modules[bench.best]
         batch: Batch = bench.timed[0]
+        before, after = (seconds_by_item(bench.modules[at], batch, bench.trials[at].seconds) for at in (0, bench.best))
         threads = f", {torch.get_num_threads()} threads" * (module.device.type == "cpu")
         return cls(
             module,
@@ -65,8 +66,8 @@ class Found:
             bench.aim,
             measure,
             f"{module.device.type} ({module.report.kernels}){threads}",
-            bench.listings[repr(best.plan)],
-            (layer_seconds(bench.modules[0], batch), layer_seconds(module, batch)),
+            bench.listings[bench.best],
+            (before, after),
         )
 
     @property

@@ -12,6 +12,7 @@ import jinja2
 
 from fxcompress.attention.layout import Layout
 from fxcompress.report import Attention, human_bytes
+from fxcompress.searching.costs import item_of
 from fxcompress.searching.trials import Trial
 
 if TYPE_CHECKING:
@@ -68,10 +69,8 @@ def _frontier(found: "Found") -> dict[str, Any]:
 
 
 def _layers(found: "Found") -> Iterator[dict[str, Any]]:
-    """A weight's time is that of the modules that it belongs to."""
     for layer in found.model.report.layers:
-        modules = {name.removesuffix(".weight") for name in layer.names}
-        before, after = (sum(times.get(each, 0) for each in modules) for times in found.layer_seconds)
+        before, after = (times.get(item_of(layer), 0) for times in found.layer_seconds)
         yield {"layer": layer, "before": before, "after": after}
 
 

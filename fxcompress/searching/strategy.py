@@ -1,202 +1,212 @@
-"""`search()`: measure each technique once, order their combinations, and bisect that order."""
+"""The order of a search: survey the layers, probe each technique, find the last rung that fits, and distil."""
 
+import bisect
 import contextlib
-import itertools
 import math
-import random
-import sys
 import time
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import torch
-from rich.console import Console
 from rich.markup import escape
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from torch import Tensor, nn
+from rich.progress import Progress
+from torch import nn
 
-from fxcompress.compiler import plan_for
-from fxcompress.errors import CaptureError, PlanError, SearchWarning
-from fxcompress.graph.calls import Batch
+from fxcompress.errors import CaptureError, PlanError
 from fxcompress.plan import Plan
-from fxcompress.searching.bench import Bench, Evaluate, largest_tensor
-from fxcompress.searching.found import Found
-from fxcompress.searching.knobs import Aim, Effect, Knob, knobs_for, ladder, name_of, plan_of
+from fxcompress.searching.bench import SMALLEST_GAIN, Bench, largest_tensor
+from fxcompress.searching.costs import Costs
+from fxcompress.searching.dials import BITS, LAYOUTS, WIDEST, Dial, name_of, plan_of
+from fxcompress.searching.ladder import Point, Scales, ladder
+from fxcompress.searching.survey import PROBED_LAYOUT, SURVEYED, layout_dials
 from fxcompress.searching.trials import Trial
 from fxcompress.steps import Quantize
 
-MOST_BATCHES = 4096
+SPARSE_FROM = 512
+"""Tokens. Below, attention is too small a part of the time."""
 
-_PROBING_SHARE = 0.45
-_MENDABLE = 4
-"""Distillation is trusted to take the distance from the float model down by this factor."""
+_RUNGS = {"latency": SMALLEST_GAIN, "size": 0.01}
+_SURVEY_TRIALS = 4
+"""About how many 8-bit trials the survey takes the time of."""
+_PROBING_SHARE = 0.5
+_PROBED_SAVING = 0.2
+_MOST_TRIES = 6
+_TRIALS_FOR_TWO_RUNS = 8
+_MENDED = 2.5
+"""The factor by which distillation is at first expected to lower the harm of pruning."""
 
 
 class _OutOfTime(Exception):
     pass
 
 
-class _Search:
+def _harm_of(point: Point, technique: str) -> float:
+    return sum(level.harm for dial, level in point.setting.items() if dial.technique == technique)
+
+
+class Bracket(NamedTuple):
+    """The last rung that is known to fit, and the first after it that does not, or the ladder's length."""
+
+    within: int
+    beyond: int
+    harm: float | None
+    """At which the score is expected to reach the budget, if both have been scored."""
+
+    def next_rung(self, points: Sequence[Point]) -> int:
+        span = self.beyond - self.within
+        if self.harm is None:
+            # Far down the ladder nearly every plan fails, so the first tries stay near the top.
+            return self.within + max(span // (3 if self.beyond == len(points) else 2), 1)
+        least = max(span // 4, 1)  # a noisy score must not keep a try from narrowing the bracket
+        expected = bisect.bisect([each.harm for each in points], self.harm) - 1
+        return min(max(expected, self.within + least), self.beyond - least)
+
+
+class _Reach(NamedTuple):
+    """How far a plan gets without training."""
+
+    cost: float
+    harm: float
+    distance_per_harm: float
+
+
+class Search:
     def __init__(self, model: nn.Module, bench: Bench, seconds: float, bar: Progress) -> None:
         self._model, self._bench, self._seconds, self._bar = model, bench, seconds, bar
         self._start, self._task = time.monotonic(), bar.add_task("", total=seconds)
+        self._dials: list[Dial] = []
+        self._costs: Costs = {}
+        self._scales: dict[str, float] = {}
         self.notes: list[str] = []
 
     @property
     def _left(self) -> float:
         return self._seconds - (time.monotonic() - self._start)
 
-    def _show(self, doing: str) -> None:
-        self._bar.update(self._task, description=escape(doing), completed=self._seconds - self._left)
+    @contextlib.contextmanager
+    def _step(self, name: str, trials: float = 1) -> Iterator[None]:
+        if self._bench.trials and self._left < trials * self._bench.longest:
+            raise _OutOfTime
+        self._bar.update(self._task, description=escape(name), completed=self._seconds - self._left)
+        try:
+            yield
+        except (PlanError, CaptureError, FloatingPointError) as error:
+            if not self._bench.trials:
+                raise
+            self.notes.append(f"{name} does not apply: {error}")
+
+    def _known(self, plan: Plan) -> Trial | None:
+        """Each score changes the margins of all, so a trial is looked up anew."""
+        scored = (each for each in self._bench.trials if each.drop is not None and not each.is_distilled)
+        return next((each for each in scored if each.plan == plan), None)
 
     def _try(self, name: str, plan: Plan, is_scored: bool = True) -> Trial | None:
-        for known in self._bench.trials:
-            if known.plan == plan and (known.drop is not None or not is_scored):
-                return known
-        if self._left < self._bench.longest:
-            raise _OutOfTime
-        self._show(name)
-        try:
+        if known := self._known(plan):
+            return known
+        with self._step(name):
             return self._bench.compile(name, plan, is_scored)
-        except (PlanError, CaptureError) as error:
-            self.notes.append(f"{name} does not apply: {error}")
-            return None
+        return None
 
     def _fits(self, trial: Trial | None) -> bool:
         return trial is not None and trial.fits(self._bench.max_drop)
 
+    def _ladder(self, scales: Scales) -> list[Point]:
+        return ladder(self._dials, self._costs, scales, _RUNGS[self._bench.aim])
+
+    def _described(self, point: Point) -> tuple[str, Plan]:
+        return name_of(point.setting, self._dials), plan_of(point.setting, self._dials)
+
     def run(self) -> None:
-        self._show("float")
-        self._bench.compile("float", Plan())
+        self._try("float", Plan())
         try:
-            base = self._try(name_of({}), plan_of({}))
+            base = self._try("8 bits", Plan(WIDEST))
             if base and self._fits(base):
-                self._bisect(base, dict(self._effects(base)))
+                self._survey(base)
+                self._probe(base)
+                self._distill(base, self._descend(base))
             elif base:
                 self._try("8 bits, float activations", Plan(Quantize(activations="float")))
-            self._distill()
         except _OutOfTime:
             self.notes.append("The time ran out before the search was complete.")
 
-    def _effects(self, base: Trial) -> Iterator[tuple[Knob, Effect]]:
-        bench = self._bench
-        tokens = max(
-            each.shape[1] if each.ndim == 2 + each.is_floating_point() else 0
-            for each in map(largest_tensor, bench.timed)
-        )
-        for at, knob in enumerate(knobs_for(self._model, bench.aim, tokens)):
-            if at and self._left < (1 - _PROBING_SHARE) * self._seconds:
-                self.notes.append(f"There was no time to measure the {knob.name}.")
-                continue
-            setting = {knob.name: knob.probe}
-            if trial := self._try(name_of(setting), plan_of(setting), is_scored=False):
-                # Two measures of much the same model may come out in the wrong order.
-                harm = max(trial.distance - base.distance, trial.distance / 10)
-                yield knob, Effect(harm, bench.cost(trial) / bench.cost(base))
+    def _scale(self, technique: str, base: Trial, probe: Trial, harm: float) -> None:
+        # Two measures of much the same model may come out in the wrong order.
+        self._scales[technique] = max(probe.distance - base.distance, probe.distance / 10) / (harm or 1)
 
-    def _bisect(self, base: Trial, effects: Mapping[Knob, Effect]) -> None:
-        """Each score changes the margins of all, so the bounds are found anew."""
-        points = [(name_of(setting), plan_of(setting, base.bytes * cost)) for setting, cost in ladder(effects)]
-        tried = {0}
+    def _survey(self, base: Trial) -> None:
+        bench, self._costs = self._bench, self._bench.latest_costs()
+        if self._left < _SURVEY_TRIALS * bench.longest:
+            self._try("4 bits", SURVEYED)
+            raise _OutOfTime
+        with self._step("measuring each layer"):
+            trial, surveyor = bench.survey()
+            self._dials = surveyor.dials(self._costs, bench.latest_costs())
+            self.notes += surveyor.notes
+            self._scale(BITS, base, trial, sum(d.levels[0].harm for d in self._dials if d.technique == BITS))
+
+    def _probe(self, base: Trial) -> None:
+        """One trial for each technique turns its own unit of harm into a distance."""
+        bench = self._bench
+        for technique in dict.fromkeys(each.technique for each in self._dials if each.technique != BITS):
+            points = self._ladder({technique: 1})
+            if (most := 1 - points[-1].cost) > SMALLEST_GAIN and self._has_time_for(technique):
+                point = next(each for each in points if 1 - each.cost >= min(_PROBED_SAVING, most / 3))
+                if trial := self._try(*self._described(point), is_scored=False):
+                    self._scale(technique, base, trial, _harm_of(point, technique))
+        tensors = map(largest_tensor, bench.timed)
+        is_long = any(each.ndim == 2 + each.is_floating_point() and each.shape[1] >= SPARSE_FROM for each in tensors)
+        attends = any(item.kind == "attention" for item in self._costs)
+        if is_long and attends and self._has_time_for(LAYOUTS):
+            name = f"8 bits, {PROBED_LAYOUT.mass:.0%} of the attention"
+            if trial := self._try(name, Plan(PROBED_LAYOUT, WIDEST), is_scored=False):
+                self._dials += (dials := [*layout_dials(self._costs, bench.latest_costs())])
+                self._scale(LAYOUTS, base, trial, len(dials))
+
+    def _has_time_for(self, technique: str) -> bool:
+        if not (has_time := self._left > (1 - _PROBING_SHARE) * self._seconds):
+            self.notes.append(f"There was no time to measure the {technique}.")
+        return has_time
+
+    def _bracket(self, points: Sequence[Point], trials: Mapping[int, Trial | None]) -> Bracket:
+        within = max((at for at in trials if self._fits(trials[at])), default=0)
+        beyond = min((at for at in trials if at > within), default=len(points))
+        losses = [(each.drop or 0) + each.margin for each in map(trials.get, (within, beyond)) if each]
+        if len(losses) < 2 or not losses[0] < losses[1] < math.inf:
+            return Bracket(within, beyond, None)
+        share, low = max(self._bench.max_drop - losses[0], 0) / (losses[1] - losses[0]), points[within].harm
+        return Bracket(within, beyond, low + (points[beyond].harm - low) * share)
+
+    def _descend(self, base: Trial) -> _Reach:
+        points, plans = self._ladder(self._scales), {0: base.plan}
         while True:
-            fitting = [each.plan for each in self._bench.trials if self._fits(each)]
-            within = max((at for at in tried if points[at][1] in fitting), default=0)
-            beyond = min((at for at in tried if at > within), default=len(points))
-            if beyond - within <= 1:
+            trials = {at: self._known(plan) for at, plan in plans.items()}
+            within, beyond, harm = bracket = self._bracket(points, trials)
+            if beyond - within <= 1 or len(plans) > _MOST_TRIES:
+                break
+            at = bracket.next_rung(points)
+            name, plans[at] = self._described(points[at])
+            self._try(name, plans[at])
+        bounds = [(points[at].harm, trial.distance) for at in (within, beyond) if (trial := trials.get(at))]
+        added = sum(max(distance - base.distance, 0) for _, distance in bounds)
+        return _Reach(points[within].cost, harm or points[within].harm, added / (sum(h for h, _ in bounds) or 1))
+
+    def _distill(self, base: Trial, reach: _Reach) -> None:
+        """A short run shows how much it mends. A long one then goes as far as that allows."""
+        bench, cost, mending = self._bench, reach.cost, _MENDED
+        for share in (1 / 3, 1) if self._left > _TRIALS_FOR_TWO_RUNS * bench.longest else (1,):
+            scales = {name: scale / (1 if name == BITS else mending) for name, scale in self._scales.items()}
+            target = [each for each in self._ladder(scales) if each.harm <= reach.harm][-1]
+            pruning = sum(_harm_of(target, name) * scale for name, scale in self._scales.items() if name != BITS)
+            if not pruning or target.cost > cost * (1 - _RUNGS[bench.aim]):
                 return
-            # Far down the ladder nearly every plan fails, so the first tries stay near the top.
-            tried.add(at := within + max((beyond - within) // (3 if beyond == len(points) else 2), 1))
-            self._try(*points[at])
-
-    def _distill(self) -> None:
-        """The cheapest plan that narrowly failed."""
-        bench = self._bench
-        best = bench.trials[bench.best]
-        failed = [
-            each
-            for each in bench.trials
-            if each.drop is not None
-            and bench.cost(each) < 0.95 * bench.cost(best)
-            and not any(isinstance(step, Quantize) and step.one_shot_settings for step in each.plan.steps)
-        ]
-        if not failed:
-            return
-        reach = max(_MENDABLE * best.distance, min(each.distance for each in failed))
-        target = min((each for each in failed if each.distance <= reach), key=bench.cost)
-        if (seconds := self._left - 2 * bench.longest) < bench.longest:
-            self.notes.append("There was no time left for distillation.")
-        elif not any(each.requires_grad for each in self._model.parameters()):
-            self.notes.append("There was no distillation, because the model's parameters are frozen.")
-        else:
-            self._show(f"distilling {target.name}")
-            try:
-                bench.distill(target, seconds)
-            except (PlanError, CaptureError, FloatingPointError) as error:
-                self.notes.append(f"Distillation failed: {error}")
-
-
-def _batches(calibration: Iterable[Batch], seed: int) -> list[Batch]:
-    if isinstance(calibration, Tensor | Mapping):
-        raise TypeError("`calibration` is an iterable of batches, not one batch.")
-    batches = list(itertools.islice(calibration, MOST_BATCHES))
-    if len(batches) < 2:
-        raise ValueError(
-            f"A search needs two calibration batches or more, so that one can be held out. It got {len(batches)}."
-        )
-    random.Random(seed).shuffle(batches)
-    return batches
-
-
-def search(
-    model: nn.Module,
-    *,
-    calibration: Iterable[Batch],
-    evaluate: Evaluate | None = None,
-    max_drop: float = 0.01,
-    aim: Aim = "latency",
-    seconds: float = 900,
-    seed: int = 0,
-    progress: bool = True,
-) -> Found:
-    """Find the fastest or smallest compile that loses at most `max_drop`. The model itself is not changed.
-
-    Args:
-        calibration: Batches like those in use. A quarter are held out, for timing and for agreement.
-        evaluate: Takes a module, and returns a score where higher is better. By default the agreement with the float
-            model: the share of equal predictions for logits, and otherwise the mean cosine.
-        max_drop: In the units of the score.
-        aim: "latency" on the model's device with torch's present threads, or "size".
-        seconds: No step starts that is expected to end after this time. Ctrl-C also ends the search, with a result.
-        seed: For the order of the batches, and for distillation.
-        progress: Show a progress bar on standard error.
-    """
-    plan_for(model, Plan())
-    if aim not in ("latency", "size"):
-        raise ValueError(f"`aim` is 'latency' or 'size', not {aim!r}.")
-    if not 0 <= max_drop < math.inf or not 0 < seconds < math.inf:
-        raise ValueError(
-            f"`max_drop` must be 0 or more and `seconds` above 0, both finite, not {max_drop} and {seconds}."
-        )
-    if evaluate is not None and not callable(evaluate):
-        raise TypeError(f"`evaluate` is a function of a module, not a {type(evaluate).__name__}.")
-    bench = Bench(model, _batches(calibration, seed), evaluate, max_drop, aim, seconds)
-    columns = TimeElapsedColumn(), BarColumn(), TextColumn("{task.description}")
-    with contextlib.ExitStack() as stack:
-        bar = stack.enter_context(
-            Progress(
-                *columns, console=Console(file=sys.stderr), disable=not progress, transient=True, refresh_per_second=1
-            )
-        )
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        torch.default_generator.manual_seed(seed)
-        run = _Search(model, bench, seconds, bar)
-        try:
-            run.run()
-        except KeyboardInterrupt:
-            if not bench.trials:
-                raise
-            run.notes.append("The search was interrupted.")
-    found = Found.of(bench, run.notes, "score" if evaluate else "agreement")
-    if not found.plan.steps:
-        warnings.warn(" ".join(found.notes), SearchWarning, stacklevel=2)
-    return found
+            if not any(each.requires_grad for each in self._model.parameters()):
+                self.notes.append("There was no distillation, because the model's parameters are frozen.")
+                return
+            if (seconds := share * self._left - 1.5 * bench.longest) < bench.longest / 2:
+                self.notes.append("There was no time left for distillation.")
+                return
+            name, plan = self._described(target)
+            with self._step(f"distilling {name}"):
+                trial = bench.distill(name, plan, seconds)
+                harm = (trial.distance - base.distance) / (reach.distance_per_harm or 1)
+                mending = pruning / max(harm - (target.harm - pruning / mending), pruning / mending / 4)
+                cost = target.cost if self._fits(trial) else cost

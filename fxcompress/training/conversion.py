@@ -2,18 +2,19 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
 
-from fxcompress.compiler import Compiler, empty_module
+from fxcompress.compiler import Compiler, Watcher, empty_module
 from fxcompress.errors import CaptureError
 from fxcompress.formats.packing import CPU
 from fxcompress.graph.axes.cutting import uncut
-from fxcompress.graph.calls import Batch
+from fxcompress.graph.calls import Batch, Call
 from fxcompress.graph.devices import plain_inference
 from fxcompress.module import CompiledModule
+from fxcompress.passes.ledger import Measured
 from fxcompress.plan import Plan
 from fxcompress.selection import anchored
 from fxcompress.steps import Quantize, SparseAttention, Step
@@ -58,22 +59,20 @@ def _steps(trainable: Trainable, techniques: Techniques) -> Iterator[Step]:
             yield step.model_copy(update={"positions": None}) if isinstance(step, SparseAttention) else step
 
 
-def convert(trainable: nn.Module, *, example_inputs: Batch | None = None) -> CompiledModule:
-    """The fast module that a trainable one stands for. The trainable one is not changed, and may go on training.
-
-    Args:
-        example_inputs: A call to capture beside those that `prepare` saw, such as one without labels.
-    """
-    if not isinstance(trained := unwrapped(trainable), Trainable):
-        raise TypeError(f"convert takes the result of fxcompress.training.prepare, not a {type(trained).__name__}.")
+def converted(
+    trained: Trainable,
+    examples: Sequence[Call] = (),
+    later: Sequence[Quantize] = (),
+    calibration: Iterable[Call] | None = None,
+    measured: Measured | None = None,
+    watch: Watcher | None = None,
+) -> CompiledModule:
+    """`later` steps took no part in the training, and are carried out on the calibration data."""
     planner = trained.planner
-    examples = [] if example_inputs is None else [planner.source.parameters.bind_batch(example_inputs)]
-    if trained.techniques is None and examples:
-        trained.graph_for(examples[0])
     if (techniques := trained.techniques) is None:
         raise CaptureError("Nothing is captured yet. Call the trainable module once, or pass `example_inputs`.")
     with plain_inference(), torch.random.fork_rng(devices=[]):
-        plan = Plan(*_steps(trained, techniques))
+        plan = Plan(*_steps(trained, techniques), *later)
         unfinished = f"Training stopped at step {trained.step_count}, and its schedules end at {trained.final_step}."
         plan.notes = (
             *planner.notes,
@@ -82,8 +81,22 @@ def convert(trainable: nn.Module, *, example_inputs: Batch | None = None) -> Com
         names = planner.source.constants.names
         settled = planner.settled(techniques.final_cuts(), (names[key][0] for key in techniques.rounded))
         model = _trained_model(trained, techniques)
-        compiler = Compiler(model, plan, planner.rules, None, None, planner.device, settled=settled)
-        module = empty_module(compiler, trained.plan)
+        compiler = Compiler(model, plan, planner.rules, None, watch, planner.device, settled=settled, measured=measured)
+        module = empty_module(compiler, Plan(*trained.plan.steps, *later) if later else trained.plan)
         first, *others = *examples, *planner.first_calls
-        module.add_programs(compiler.build(first, beside=others), compiler.report())
+        module.add_programs(compiler.build(first, calibration, others), compiler.report())
     return module
+
+
+def convert(trainable: nn.Module, *, example_inputs: Batch | None = None) -> CompiledModule:
+    """The fast module that a trainable one stands for. The trainable one is not changed, and may go on training.
+
+    Args:
+        example_inputs: A call to capture beside those that `prepare` saw, such as one without labels.
+    """
+    if not isinstance(trained := unwrapped(trainable), Trainable):
+        raise TypeError(f"convert takes the result of fxcompress.training.prepare, not a {type(trained).__name__}.")
+    examples = [] if example_inputs is None else [trained.planner.source.parameters.bind_batch(example_inputs)]
+    if trained.techniques is None and examples:
+        trained.graph_for(examples[0])
+    return converted(trained, examples)

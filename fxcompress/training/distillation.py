@@ -2,8 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Literal, NamedTuple
 
 import torch
 from rich.console import Console
@@ -16,6 +16,7 @@ from fxcompress.graph.blocks import stacks
 from fxcompress.graph.calls import Batch, Call
 from fxcompress.graph.source import require_module
 from fxcompress.module import CompiledModule
+from fxcompress.passes.ledger import Measured
 from fxcompress.plan import PlanLike
 from fxcompress.training.conversion import convert
 from fxcompress.training.descent import Budget, Descent
@@ -27,6 +28,14 @@ from fxcompress.training.trainable import Trainable, prepare_with, unwrapped
 
 _RATES = {"end_to_end": 5e-5, "layerwise": 5e-6}
 _CALIBRATION_BATCHES, _HELD_BATCHES = 32, 100
+
+
+class Lesson(NamedTuple):
+    budget: Budget
+    rate: float
+    losses: Losses
+    is_layerwise: bool = False
+    train_mode: bool = False
 
 
 def _again_and_again(first: list[Batch], rest: Iterator[Batch], batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -62,6 +71,41 @@ def _loss(student: Trainable, teacher: Teacher, call: Call, weights: Losses) -> 
             "There is nothing to distil: no result, block or attention with a weight in `losses` has a gradient."
         )
     return sum(terms[1:], terms[0])
+
+
+def taught(
+    model: nn.Module,
+    plan: PlanLike,
+    calibration: Sequence[Batch],
+    batches: Iterator[Batch],
+    lesson: Lesson,
+    console: Console | None = None,
+    device: torch.device | None = None,
+    measured: Measured | None = None,
+) -> Trainable:
+    """End to end, `batches` has no end."""
+    budget, rate, weights, is_layerwise, train_mode = lesson
+    marker = Marker(
+        stacks(model) if weights.hidden else {}, bool(weights.attention) and not is_layerwise, not is_layerwise
+    )
+    with torch.inference_mode(False), torch.enable_grad():
+        student = prepare_with(model, plan, None, calibration, (), console, marker, device, measured).train()
+        student.model.train(train_mode)
+        bind = student.planner.source.parameters.bind_batch
+        teacher, calls = Teacher(model, bind(calibration[0]), marker, student.planner.device), map(bind, batches)
+        columns = *Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.4g}")
+        with Progress(*columns, console=console, disable=console is None) as bar:
+            descent = Descent(rate, bar)
+            if is_layerwise:
+                held = itertools.islice(calls, min(_HELD_BATCHES, budget.steps or _HELD_BATCHES))
+                distill_by_layer(student, teacher, [*held], descent, budget)
+            else:
+                student.to(student.planner.device)
+                teacher.move_to_its_device()
+                descent.run(
+                    student.parameters(), lambda: _loss(student, teacher, next(calls), weights), budget, "Distilling"
+                )
+    return student
 
 
 def _budget(batches: Iterable[Batch], steps: int | None, seconds: float | None) -> Budget:
@@ -117,26 +161,9 @@ def distill(
         raise ValueError("All the model's parameters are frozen. Call `model.requires_grad_()` first.")
     if not (first := list(itertools.islice(rest := iter(batches), _CALIBRATION_BATCHES))):
         raise ValueError("`batches` is empty. If it is a generator, it may have been used up.")
-    marker = Marker(
-        stacks(model) if weights.hidden else {}, bool(weights.attention) and not is_layerwise, not is_layerwise
+    lesson = Lesson(
+        budget, _RATES[method] if learning_rate is None else learning_rate, weights, is_layerwise, train_mode
     )
     console, place = Console(file=sys.stderr) if progress else None, checked_device(device)
-    with torch.inference_mode(False), torch.enable_grad():
-        student = prepare_with(model, plan, None, first, (), console, marker, place).train()
-        student.model.train(train_mode)
-        bind = student.planner.source.parameters.bind_batch
-        teacher = Teacher(model, bind(first[0]), marker, student.planner.device)
-        columns = *Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.4g}")
-        with Progress(*columns, console=console, disable=not progress) as bar:
-            descent = Descent(_RATES[method] if learning_rate is None else learning_rate, bar)
-            if is_layerwise:
-                held = itertools.islice(itertools.chain(first, rest), min(_HELD_BATCHES, budget.steps or _HELD_BATCHES))
-                distill_by_layer(student, teacher, [*map(bind, held)], descent, budget)
-            else:
-                calls = map(bind, _again_and_again(first, rest, batches))
-                student.to(student.planner.device)
-                teacher.move_to_its_device()
-                descent.run(
-                    student.parameters(), lambda: _loss(student, teacher, next(calls), weights), budget, "Distilling"
-                )
-    return convert(student)
+    stream = itertools.chain(first, rest) if is_layerwise else _again_and_again(first, rest, batches)
+    return convert(taught(model, plan, first, stream, lesson, console, place))

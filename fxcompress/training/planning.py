@@ -25,7 +25,7 @@ from fxcompress.graph.nodes import arguments, attributes, module_of, op_of, oper
 from fxcompress.graph.rewrite import Rule, Skip, rewrite
 from fxcompress.graph.tracing import TRACING
 from fxcompress.passes.attention.sites import holds_weights
-from fxcompress.passes.ledger import Ledger, Settled
+from fxcompress.passes.ledger import Ledger, Measured, Settled
 from fxcompress.passes.normalize import NORMALIZE, drop_idle_cast, drop_idle_cast_of_constant
 from fxcompress.passes.pruning.choosing import Choice
 from fxcompress.passes.pruning.pruner import Pruner
@@ -104,9 +104,10 @@ class Planner(Compiler):
         console: Console | None,
         device: torch.device | None = None,
         may_cut: bool = True,
+        measured: Measured | None = None,
     ) -> None:
         self.plan, self.rules, probing = plan, rules, [*map(_probing, plan.steps)]
-        super().__init__(model, Plan(*probing), rules, console, None, device)
+        super().__init__(model, Plan(*probing), rules, console, None, device, measured=measured)
         self._own_steps = dict(zip(probing, plan.steps, strict=True))
         self.source.keeps_gradients, self._ledger.shifts_biases = True, False
         self._structured = [step for step in plan.steps if isinstance(step, Prune) and not step.is_sparse]

@@ -16,6 +16,7 @@ from fxcompress.errors import PlanError
 from fxcompress.graph.axes.cutting import cut
 from fxcompress.graph.calls import Batch, Call
 from fxcompress.graph.rewrite import Rule
+from fxcompress.passes.ledger import Measured
 from fxcompress.plan import Plan, PlanLike
 from fxcompress.steps import Prune
 from fxcompress.training.clock import Scheduled
@@ -202,6 +203,7 @@ def prepare_with(
     console: Console | None,
     marker: Marker | None = None,
     device: torch.device | None = None,
+    measured: Measured | None = None,
 ) -> Trainable:
     model = unwrapped(model)
     parsed, has_example = plan_for(model, plan), example_inputs is not None or calibration is not None
@@ -212,7 +214,7 @@ def prepare_with(
     if adds_parameters and not has_example:
         raise PlanError("With topk or `positions`, the parameters depend on the graph. Pass `example_inputs`.")
     with torch.inference_mode(False):
-        planner = Planner(model, parsed, rules, console, device, may_cut=has_example)
+        planner = Planner(model, parsed, rules, console, device, may_cut=has_example, measured=measured)
         planner.require_data(calibration is not None)
         call, calls = first_calls(planner.source.parameters.bind_batch, example_inputs, calibration)
         return Trainable(model, planner, call, calls, marker)

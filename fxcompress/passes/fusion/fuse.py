@@ -44,11 +44,11 @@ def fuse(program: Program) -> GraphModule:
     return module
 
 
-def runnable(module: GraphModule, program: Program) -> Program:
-    """`module` is the fused form of the program."""
+def runnable(module: GraphModule, program: Program, joins: bool = True) -> Program:
+    """`module` is the fused form of the program. Without `joins`, each part is a call of its own, and can be timed."""
     strided = []
     if program.device == CPU:
-        module = in_stretches(module)
+        module = in_stretches(module, joins)
         inputs = module.graph.find_nodes(op="placeholder")
         strided = [at for at, node in enumerate(inputs) if all(map(reads_any_strides, node.users))]
     else:

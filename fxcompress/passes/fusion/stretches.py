@@ -37,7 +37,8 @@ def _keeps_rows(node: Node) -> bool:
 class _Cutter:
     """Parts wait until an op needs one's result and a part needs that op's. Ops that need none go first."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, joins: bool) -> None:
+        self._joins = joins
         self._tensors: Mapping[str, Tensor] = attributes(module)
         self.graph, self._copies = Graph(), dict[Node, Node]()
         self._inside: dict[Node, None] = {}
@@ -53,7 +54,7 @@ class _Cutter:
         if part_of(node, fused.Round):
             return
         if part_of(node):
-            if not self._can_join(node, waiting):
+            if not (self._joins and self._can_join(node, waiting)):
                 self._flush()
             if part_of(node, fused.Product):
                 self._inside[operands(node)[0]] = None
@@ -144,6 +145,7 @@ class _Cutter:
         ]
         graph.output([inner[node] for node in results])
         stretch = self.graph.call_function(Stretch(graph, constants, sizes, loose), tuple(inputs))
+        stretch.meta["part"] = next(filter(part_of, reversed(self._inside)))
         for at, node in enumerate([*results, *caches]):
             self._copies[node] = self.graph.call_function(operator.getitem, (stretch, at))
 
@@ -157,8 +159,8 @@ def reads_any_strides(node: Node) -> bool:
     return isinstance(node.target, Stretch) or node.target is _size
 
 
-def in_stretches(module: GraphModule) -> GraphModule:
-    graph = _Cutter(module).graph
+def in_stretches(module: GraphModule, joins: bool) -> GraphModule:
+    graph = _Cutter(module, joins).graph
     graph.eliminate_dead_code(lambda node: node.op != "get_attr" and not is_pure(node))
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
         node.target = _size

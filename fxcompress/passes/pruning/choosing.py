@@ -15,7 +15,7 @@ from fxcompress.graph.axes.flow import Flow, Mark
 from fxcompress.graph.axes.groups import Group, Groups
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.constants import View
-from fxcompress.passes.ledger import Ledger, Settled
+from fxcompress.passes.ledger import Ledger, Measured, Settled
 from fxcompress.passes.pruning.scores import Scorer
 from fxcompress.passes.pruning.sites import Site, find_sites, measure, weigh
 from fxcompress.passes.pruning.units import assign, layer_names
@@ -39,9 +39,16 @@ class Choice:
         scorers = {group: Scorer(group, flow.factors, sites, data.device) for group in self.steps if not group.pin}
         self.scorers = {group: scorer for group, scorer in scorers.items() if scorer.readers}
         reads = [(site, self.steps[group]) for group, scorer in self.scorers.items() for site in scorer.readers]
+        known = ledger.measured
+        for site, _ in reads:
+            site.moments, site.sensitivity = known.inputs.get(site.view, (None, None))
+        reads = [(site, step) for site, step in reads if site.view not in known.inputs]
         weigh([site for site, step in reads if step.weighs_layers], data)
         measure(dict.fromkeys(site for site, step in reads if step.uses_data), data)
-        self.rankings = {group: self._ranking(group) for group in data.track(self.scorers, "Ranking")}
+        self.rankings = {
+            group: known.rankings.get(self._blank(group)) or self._ranking(group)
+            for group in data.track(self.scorers, "Ranking")
+        }
         chosen = (cut for step in steps for cut in self._cuts_of(step))
         self.cuts = list(self._settled_cuts(self._settled) if self._settled else chosen)
         self.shifts: dict[View, Tensor] = {}
@@ -56,14 +63,19 @@ class Choice:
         fewest = min(count, multiple) if step.budget == "global" else rounded_share(count, step.share, multiple)
         return scorer.by_error(count - fewest, step.refit)
 
-    def _offer(self, group: Group) -> Offer:
+    def measured(self) -> Measured:
+        sites = (site for scorer in self.scorers.values() for site in scorer.readers)
+        inputs = {site.view: (site.moments, site.sensitivity) for site in sites}
+        return Measured(inputs, {self._blank(group): ranking for group, ranking in self.rankings.items()})
+
+    def offer(self, group: Group) -> Offer:
         size = self.scorers[group].weights_per_unit * group.families
         return Offer(group.leaf.size, self.rankings[group].costs, size, _multiple(group, self.steps[group]))
 
     def _cuts_of(self, step: Prune) -> Iterator[Cut]:
         groups = [group for group in self.scorers if self.steps[group] is step]
         if step.budget == "global":
-            counts = shared_counts([*map(self._offer, groups)], step.share)
+            counts = shared_counts([*map(self.offer, groups)], step.share)
         else:
             counts = [rounded_share(group.leaf.size, step.share, _multiple(group, step)) for group in groups]
         for group, count in zip(groups, counts, strict=True):

@@ -98,6 +98,13 @@ class Dropper:
                 self._dropped[name] = [block for block in stack if block in dropped]
                 self._record(name, stack, any(block in changes for block in stack))
 
+    def changes(self, data: Calibration) -> dict[str, dict[str, float | None]]:
+        """By stack, how far each block turns its input. None is for one that has to stay."""
+        found = self._find(data.graphs)
+        free = {block: calls for stack in found.values() for block, calls in stack.items() if not _obstacle(calls)}
+        changes = _measure(free, data)
+        return {name: {block: changes.get(block) for block in stack} for name, stack in found.items()}
+
     def _record(self, name: str, stack: Mapping[str, list[Run]], is_measured: bool) -> None:
         removed = tuple(index for index, block in enumerate(stack) if block in self._dropped[name])
         held = [f"{block} stays, since {why}" for block, calls in stack.items() if (why := _obstacle(calls))]

@@ -31,10 +31,14 @@ class Scorer:
                 yield number, *pair
 
     @property
-    def weights_per_unit(self) -> float:
+    def shares(self) -> list[tuple[Site, float]]:
+        """How much of each layer the units take up."""
         ends = [*self.readers.items(), *self.makers.items()]
-        shares = (torch.Size(site.view.shape).numel() * (self._units(axis) >= 0).float().mean() for site, axis in ends)
-        return float(sum(shares)) / self._group.units
+        return [(site, float((self._units(axis) >= 0).float().mean())) for site, axis in ends]
+
+    @property
+    def weights_per_unit(self) -> float:
+        return sum(torch.Size(site.view.shape).numel() * share for site, share in self.shares) / self._group.units
 
     def _row_sums(self, size: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         """For each layer that makes the units, the summed sizes of each unit's weights."""

@@ -76,6 +76,20 @@ def _cost(quantizer: Quantizer, candidate: Candidate, sensitivities: Mapping[Nod
     )
 
 
+def weighed_errors(quantizer: Quantizer, candidates: Sequence[Candidate], data: Calibration) -> list[float]:
+    axes = {node: each.window.channel_axis if each.window else -1 for each in candidates for node in each.calls}
+    try:
+        sensitivities = data.sensitivities(axes)
+    except RuntimeError as error:
+        raise PlanError(f"A budget weighs the layers by their gradients, which failed: {error}") from error
+    costs = [_cost(quantizer, each, sensitivities) for each in candidates]
+    if candidates and not (sensitivities and torch.tensor(costs).isfinite().all()):
+        raise PlanError(
+            "A budget weighs the layers by the gradients of the first float result, and they are not finite."
+        )
+    return costs
+
+
 def _bytes_to_come(quantizer: Quantizer, candidates: Sequence[Candidate]) -> int:
     """At most, once the float weights are freed, and layers have gained their biases."""
     constants, total = quantizer.constants, quantizer.constants.nbytes
@@ -97,16 +111,7 @@ def spend_budget(quantizer: Quantizer, candidates: Sequence[Candidate], data: Ca
         raise PlanError(f"{sizes} before any layer is widened. Start from fewer bits or larger groups, or prune.")
     own = [each for each in candidates if each.step.budget and each.view in quantizer.decided and not each.kept]
     own = [each for each in own if each.format.bits < 8]
-    axes = {node: each.window.channel_axis if each.window else -1 for each in own for node in each.calls}
-    try:
-        sensitivities = data.sensitivities(axes)
-    except RuntimeError as error:
-        raise PlanError(f"A budget weighs the layers by their gradients, which failed: {error}") from error
-    costs = [_cost(quantizer, each, sensitivities) for each in own]
-    if own and not (sensitivities and torch.tensor(costs).isfinite().all()):
-        raise PlanError(
-            "A budget weighs the layers by the gradients of the first float result, and they are not finite."
-        )
+    costs = weighed_errors(quantizer, own, data)
     formats = [quantizer.decided[each.view].format for each in own]
 
     def size(format: WeightFormat) -> int:
