@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import resource
 from pathlib import Path
 
 import pytest
@@ -172,3 +173,14 @@ def assert_saves_loads_and_exports(small, inputs, folder, graph_bytes=0):
     comparison = fxcompress.export_onnx(loaded, folder / "model.onnx", example_inputs=inputs)
     assert max(saved_bytes, comparison.bytes) < 1.06 * small.report.bytes + graph_bytes
     return saved_bytes
+
+
+@contextlib.contextmanager
+def full_disk():
+    """No file can grow past a kilobyte."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -16,6 +16,9 @@ T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+DISTILGPT2 = "distilbert/distilgpt2"
+DINOV2 = "facebook/dinov2-small"
 
 FLOAT_PERPLEXITY = {SMOLLM2: 16.55, GPT2: 30.63}
 """On the first 8 windows of `evaluation.wikitext`."""

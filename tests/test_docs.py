@@ -1,6 +1,9 @@
 """The examples in the documentation run, and its links lead somewhere."""
 
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ from helpers import slow
 from ruamel.yaml import YAML
 
 import fxcompress
+from fxcompress.cli.subjects import SENTENCES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,6 +33,20 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
         pytest.importorskip("sentence_transformers")
     monkeypatch.chdir(tmp_path)
     exec(compile(code, page.name, "exec"), {"__name__": "example"})
+
+
+COMMANDS = [
+    each for page in PAGES for text in blocks(page, "sh") for each in re.findall(r"(?m)(?:^|bin/)fxcompress (.*)", text)
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_commands_run(command, tmp_path):
+    rows = [f'"{each}",{("positive", "negative")[at % 2]}' for at, each in enumerate(SENTENCES * 4)]
+    (tmp_path / "reviews.csv").write_text("\n".join(["text,mood", *rows]))
+    arguments = shlex.split(command) + ["--minutes", "1"] * command.startswith("search")
+    assert subprocess.check_output([sys.executable, "-m", "fxcompress", *arguments], cwd=tmp_path)
 
 
 def test_the_yaml_examples_are_plans():

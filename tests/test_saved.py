@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -6,13 +7,14 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import NO_PLAN, Function, TinyLanguageModel, mlp, relative_error, tokens
+from helpers import NO_PLAN, Function, TinyLanguageModel, full_disk, mlp, relative_error, tokens
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fxcompress
 from fxcompress import CaptureError, LoadError
 from fxcompress.export import saved
+from fxcompress.export.files import staging
 
 
 class Scores(NamedTuple):
@@ -126,6 +128,28 @@ def test_an_interrupted_save_leaves_the_old_module(small, folder, monkeypatch, m
     with pytest.raises(OSError, match="disk full"):
         fxcompress.save(fxcompress.compile(mlp(), "int8", example_inputs=torch.randn(2, 64)), folder)
     assert fxcompress.load(folder).report == small.report
+
+
+def test_a_full_disk_is_named_and_changes_nothing(folder):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    other = fxcompress.compile(mlp(), "int8", example_inputs=torch.randn(2, 64))
+    with pytest.raises(OSError, match=r"left as it was.*too large"), full_disk():
+        fxcompress.save(other, folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_killed_save_keeps_the_old_module_and_the_next_one_clears_up(small, folder):
+    code = f"""
+import os, signal, fxcompress
+fxcompress.export.saved.publish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+fxcompress.save(fxcompress.load({str(Path(__file__).parent / "saved/version-1")!r}), {str(folder)!r})"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    assert len([*folder.rglob("weights*")]) == 2
+    assert fxcompress.load(folder).report == small.report
+    with staging(folder) as in_use:
+        fxcompress.save(small, folder)
+        assert in_use.is_dir()
+    assert sorted(folder.iterdir()) == [folder / saved.MANIFEST, weights_file(folder)]
 
 
 @pytest.mark.parametrize(

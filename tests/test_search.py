@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import Function, mlp, relative_error
+from helpers import Function, full_disk, mlp, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -73,6 +73,8 @@ def test_it_finds_what_is_redundant_and_holds_on_new_data(searched, tmp_path):
 def test_the_page_is_whole_and_names_stay_text(searched, tmp_path):
     found = searched[1]
     found.write_html(tmp_path / "report.html")
+    with pytest.raises(OSError, match="too large"), full_disk():
+        found.write_html(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<script" not in page
     assert NAME in html.unescape(page)

@@ -16,6 +16,7 @@ from fxcompress.cli.passes import PassPrinter
 from fxcompress.cli.samples import read_samples
 from fxcompress.cli.scoring import task_of
 from fxcompress.cli.subjects import ModelError, Subject, find_subject
+from fxcompress.export.files import publish, staging
 from fxcompress.export.saved import MANIFEST
 from fxcompress.graph.calls import UNNAMED, Batch
 from fxcompress.graph.structure import rebuild
@@ -75,7 +76,14 @@ def _original(model: str, plan: fxcompress.Plan, text: Path | None, dtype: Float
 def _save(small: CompiledModule, subject: Subject, folder: Path) -> None:
     fxcompress.save(small, folder)
     if subject.tokenizer:
-        subject.tokenizer.save_pretrained(folder / "tokenizer")
+        with staging(folder / "tokenizer") as stage:
+            try:
+                subject.tokenizer.save_pretrained(stage)
+            except Exception as error:  # the tokenizers library has no narrower class for a full disk
+                raise OSError(f"The module is saved in {folder}, but its tokenizer is not: {error}") from error
+            for file in [each for each in stage.rglob("*") if each.is_file()]:
+                (target := folder / "tokenizer" / file.relative_to(stage)).parent.mkdir(exist_ok=True)
+                publish(file, target)
 
 
 def _compile(

@@ -166,6 +166,8 @@ def export_onnx(
     path = Path(path)
     if path.is_dir():
         raise ExportError(f"{path} is a folder. Give the path of a file, such as {path / 'model.onnx'}.")
+    if path.exists() and not path.is_file():
+        raise ExportError(f"{path} is a device or a pipe. Give the path of a file.")
     call = None if example_inputs is None else module.call_parameters.bind_batch(example_inputs)
     [program] = map(_without_bfloat16, placed([module.program_for(call) if call else module.programs[0]], CPU))
     tensors_read = attributes(program.module)

@@ -124,7 +124,10 @@ def save(module: CompiledModule, folder: str | os.PathLike[str], *, generation: 
     ).model_dump(mode="json", exclude_defaults=True)
     superseded = _weights_in_use(folder)
     with staging(folder) as stage:
-        save_file(tensors, stage / "weights")
+        try:
+            save_file(tensors, stage / "weights")
+        except SafetensorError as error:
+            raise OSError(f"Cannot save to {folder}, which is left as it was: {error}") from error
         digest = _file_digest(stage / "weights")
         manifest = Manifest(
             format="fxcompress", version=1, weights_sha256=digest, module_sha256=_json_digest(saved), module=saved

@@ -16,6 +16,15 @@ from fxcompress.graph.observe import Observed
 from fxcompress.graph.padding import Padding
 from fxcompress.graph.tracing import copies
 
+_MOST_CONFIDENT = 0.75
+_TEMPERATURES = 1, 2, 4, 8
+
+
+def _temperature(logits: Tensor) -> int:
+    """A sure prediction has next to no gradient, and the few unsure ones would decide everything."""
+    softest = (each for each in _TEMPERATURES if (logits / each).softmax(1).amax(1).mean() <= _MOST_CONFIDENT)
+    return next(softest, _TEMPERATURES[-1])
+
 
 class Sensitivity(Observed):
     """Sums squared gradients for made-up targets around the model's own result: the diagonal of its Fisher matrix.
@@ -59,8 +68,9 @@ class Sensitivity(Observed):
             for position, node, is_logits in [each for each in self._results if results[each[0]].ndim][:1]:
                 rows = self._padding.real_rows(node, results[position]).float()
                 if is_logits and rows.shape[1] > 1:
+                    rows = rows / (temperature := _temperature(rows.detach()))
                     likely = torch.multinomial(rows.detach().softmax(1).cpu(), 1, generator=self._generator)
-                    loss = F.cross_entropy(rows, likely[:, 0].to(rows.device), reduction="sum")
+                    loss = F.cross_entropy(rows, likely[:, 0].to(rows.device), reduction="sum") * temperature
                 else:
                     loss = (rows * torch.randn(rows.shape, generator=self._generator).to(rows.device)).sum()
                 if loss.requires_grad:

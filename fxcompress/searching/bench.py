@@ -21,7 +21,7 @@ from fxcompress.passes.ledger import Measured
 from fxcompress.plan import Plan
 from fxcompress.searching.costs import Costs, bytes_by_item, seconds_by_item
 from fxcompress.searching.dials import Aim
-from fxcompress.searching.likeness import Reference
+from fxcompress.searching.likeness import Likeness, Reference
 from fxcompress.searching.mending import mended
 from fxcompress.searching.survey import SURVEYED, Surveyor
 from fxcompress.searching.trials import Trial, with_margins
@@ -32,7 +32,9 @@ Listings = dict[str, list[str]]
 HELD_OUT_EVERY, MOST_HELD_OUT, MOST_CALIBRATING, MOST_TIMED = 4, 32, 32, 3
 CALIBRATING_ROWS = 12_000
 """Tokens, or vectors. More would gain little, and each plan goes through them several times."""
-_TIMING_SHARE, _LONGEST_TIMING = 0.003, 3
+_TIMING_SHARE, _LONGEST_TIMING = 0.004, 4
+_MEASURING_SHARE = 0.03
+"""Of the time, for the float model to run on the batches that units are ranked by."""
 SMALLEST_GAIN = 0.03
 """A smaller share of the cost is within the noise of timing."""
 
@@ -68,6 +70,7 @@ class Bench:
         self._calibration = self._training[: min(bisect.bisect_left(rows, CALIBRATING_ROWS) + 1, MOST_CALIBRATING)]
         self.timed = self.held_out[:: math.ceil(len(self.held_out) / MOST_TIMED)]
         self._timing = min(seconds * _TIMING_SHARE, _LONGEST_TIMING)
+        self._measuring = seconds * _MEASURING_SHARE
         self.trials: list[Trial] = []
         self.modules: dict[int, CompiledModule] = {}
         """Of the trials that may yet be the best."""
@@ -97,6 +100,9 @@ class Bench:
     def survey(self) -> tuple[Trial, Surveyor]:
         watch, listings = self._watcher()
         surveyor = Surveyor(self._model, watch, self.aim)
+        count = max(len(self._calibration), int(self._measuring / self.trials[0].seconds))
+        bind = surveyor.source.parameters.bind_batch
+        surveyor.measure_units(bind(self._training[0]), map(bind, self._training[:count]))
         module = module_from(surveyor, SURVEYED, None, self._calibration)
         self._measured, surveyor.measured = surveyor.measured, None
         return self._measure("4 bits", SURVEYED, module, listings), surveyor
@@ -117,7 +123,7 @@ class Bench:
     ) -> Trial:
         if not self.trials:
             self.reference = Reference(module, self.held_out)
-        likeness, self._latest = self.reference.likeness(module), module
+        likeness, self._latest = self.reference.likeness(module) if self.trials else Likeness(1, 0, 0), module
         trial = Trial(name, plan, module.report.bytes, self._seconds(module), likeness.agreement, likeness.distance)
         if is_scored:
             score = self._score(module) if self._evaluate else likeness.agreement

@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from fxcompress.export.files import publish, staging
 from fxcompress.graph.calls import Batch
 from fxcompress.module import CompiledModule
 from fxcompress.plan import Plan
@@ -80,7 +81,12 @@ class Found:
         return page.render(self)
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html(), "utf-8")
+        if (file := Path(path)).exists() and not file.is_file():  # a pipe or a device must not be replaced
+            file.write_text(self.html(), "utf-8")
+            return
+        with staging((file := file.resolve()).parent) as stage:
+            (stage / file.name).write_text(self.html(), "utf-8")
+            publish(stage / file.name, file)
 
     def _repr_html_(self) -> str:
         return page.framed(self.html())

@@ -30,9 +30,8 @@ _SURVEY_TRIALS = 4
 _PROBING_SHARE = 0.5
 _PROBED_SAVING = 0.2
 _MOST_TRIES = 6
-_TRIALS_FOR_TWO_RUNS = 8
-_MENDED = 2.5
-"""The factor by which distillation is at first expected to lower the harm of pruning."""
+_MENDED = 1.5
+"""The factor by which some minutes of distillation are expected to lower the harm of pruning."""
 
 
 class _OutOfTime(Exception):
@@ -66,7 +65,6 @@ class _Reach(NamedTuple):
 
     cost: float
     harm: float
-    distance_per_harm: float
 
 
 class Search:
@@ -122,7 +120,7 @@ class Search:
             if base and self._fits(base):
                 self._survey(base)
                 self._probe(base)
-                self._distill(base, self._descend(base))
+                self._distill(self._descend(base))
             elif base:
                 self._try("8 bits, float activations", Plan(Quantize(activations="float")))
         except _OutOfTime:
@@ -181,32 +179,23 @@ class Search:
             trials = {at: self._known(plan) for at, plan in plans.items()}
             within, beyond, harm = bracket = self._bracket(points, trials)
             if beyond - within <= 1 or len(plans) > _MOST_TRIES:
-                break
+                return _Reach(points[within].cost, harm or points[within].harm)
             at = bracket.next_rung(points)
             name, plans[at] = self._described(points[at])
             self._try(name, plans[at])
-        bounds = [(points[at].harm, trial.distance) for at in (within, beyond) if (trial := trials.get(at))]
-        added = sum(max(distance - base.distance, 0) for _, distance in bounds)
-        return _Reach(points[within].cost, harm or points[within].harm, added / (sum(h for h, _ in bounds) or 1))
 
-    def _distill(self, base: Trial, reach: _Reach) -> None:
-        """A short run shows how much it mends. A long one then goes as far as that allows."""
-        bench, cost, mending = self._bench, reach.cost, _MENDED
-        for share in (1 / 3, 1) if self._left > _TRIALS_FOR_TWO_RUNS * bench.longest else (1,):
-            scales = {name: scale / (1 if name == BITS else mending) for name, scale in self._scales.items()}
-            target = [each for each in self._ladder(scales) if each.harm <= reach.harm][-1]
-            pruning = sum(_harm_of(target, name) * scale for name, scale in self._scales.items() if name != BITS)
-            if not pruning or target.cost > cost * (1 - _RUNGS[bench.aim]):
-                return
-            if not any(each.requires_grad for each in self._model.parameters()):
-                self.notes.append("There was no distillation, because the model's parameters are frozen.")
-                return
-            if (seconds := share * self._left - 1.5 * bench.longest) < bench.longest / 2:
-                self.notes.append("There was no time left for distillation.")
-                return
+    def _distill(self, reach: _Reach) -> None:
+        bench = self._bench
+        scales = {name: scale / (1 if name == BITS else _MENDED) for name, scale in self._scales.items()}
+        points = [each for each in self._ladder(scales) if each.cost < reach.cost * (1 - _RUNGS[bench.aim])]
+        target = next((each for each in points[::-1] if each.harm <= reach.harm), next(iter(points), None))
+        if target is None or all(dial.technique == BITS for dial in target.setting):
+            return
+        if not any(each.requires_grad for each in self._model.parameters()):
+            self.notes.append("There was no distillation, because the model's parameters are frozen.")
+        elif (seconds := self._left - 2 * bench.longest) < bench.longest:
+            self.notes.append("There was no time left for distillation.")
+        else:
             name, plan = self._described(target)
             with self._step(f"distilling {name}"):
-                trial = bench.distill(name, plan, seconds)
-                harm = (trial.distance - base.distance) / (reach.distance_per_harm or 1)
-                mending = pruning / max(harm - (target.harm - pruning / mending), pruning / mending / 4)
-                cost = target.cost if self._fits(trial) else cost
+                bench.distill(name, plan, seconds)

@@ -18,6 +18,7 @@ from fxcompress.graph.axes.groups import Groups
 from fxcompress.graph.calibration import Calibration
 from fxcompress.graph.calls import Call
 from fxcompress.graph.observe import Taps
+from fxcompress.graph.tracing import TRACING
 from fxcompress.passes.ledger import Measured
 from fxcompress.passes.pruning.choosing import Choice
 from fxcompress.passes.pruning.structured import flow_of
@@ -48,7 +49,7 @@ _FASTER = 0.97
 
 
 class Surveyor(Compiler):
-    """After the first build, `dials` has the results, and `measured` what later compiles can use again."""
+    """After `measure_units` and the first build, `dials` has the results, and `measured` what later compiles can use again."""
 
     def __init__(self, model: nn.Module, watch: Watcher | None, aim: Aim) -> None:
         super().__init__(model, SURVEYED, (), None, watch, None)
@@ -71,7 +72,6 @@ class Surveyor(Compiler):
     ) -> Iterator[Calibration]:
         with super()._pruned(call, calibration, beside) as data:
             if data.has_batches:
-                self._attempt("units", lambda: self._measure_units(data))
                 self._attempt("layers", lambda: self._blocks.update(self._pruner.dropper.changes(data)))
             yield data
 
@@ -81,7 +81,12 @@ class Surveyor(Compiler):
             self._attempt("widths of single layers", lambda: self._measure_widths(candidates, data))
         return candidates
 
-    def _measure_units(self, data: Calibration) -> None:
+    def measure_units(self, call: Call, calibration: Iterable[Call]) -> None:
+        """Apart from the build, since a refit gains from more data than a rounding does."""
+        with TRACING, super()._pruned(call, calibration) as data:
+            self._attempt("units", lambda: self._rank_units(data))
+
+    def _rank_units(self, data: Calibration) -> None:
         flow = flow_of(data.graphs)
         present = set(map(unit_of, Groups(flow).candidates()))
         steps = [Prune(unit=unit, keep=1, budget="global") for unit in _UNITS if unit in present]
