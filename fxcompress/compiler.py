@@ -188,7 +188,7 @@ class Compiler:
         for node in graph.module.graph.find_nodes(op="get_attr"):
             self._constants.retain(node.target)
             self._read.add(node.target)
-            node.meta["name"] = self._constants.names[node.target][0].removesuffix(".packed")
+            node.meta["name"] = self._constants.names.get(node.target, [node.target])[0].removesuffix(".packed")
         program = Program(graph.module, graph.signature(), graph.outputs)
         if self._watch:  # otherwise this waits for the first call, and for its device
             self._watch("fuse", fuse(program))

@@ -49,7 +49,7 @@ _FASTER = 0.97
 
 
 class Surveyor(Compiler):
-    """After `measure_units` and the first build, `dials` has the results, and `measured` what later compiles can use again."""
+    """After `measure_units` and the first build, `dials` has the results, and `measured` serves later compiles."""
 
     def __init__(self, model: nn.Module, watch: Watcher | None, aim: Aim) -> None:
         super().__init__(model, SURVEYED, (), None, watch, None)
