@@ -83,11 +83,15 @@ def describe(kernel):
         listing = subprocess.check_output(
             [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
         )
+    loop = longest_loop(listing)
     return {
         "name": kernel.name,
+        "races": bool(
+            re.search(r"GMMA\S* R\d+, R\d+", loop) and not re.search(r"gsb0, 0x0 ", loop.rpartition("GMMA")[2])
+        ),
         "shared": kernel.metadata.shared,
         "spills": len(re.findall(r"\s(LDL|STL)\b", listing)),
-        "loop": Counter(re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", longest_loop(listing))),
+        "loop": Counter(re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", loop)),
     }
 
 

@@ -42,6 +42,7 @@ def test_default_kernels_use_tensor_cores_and_fit_the_gpu(tmp_path, capability, 
         assert {instructions[kernel["type"]], "LDGSTS"} <= set(kernel["loop"]), kernel
         # Every load is asynchronous, and dequantized weights never leave the registers.
         assert not {"LDG", "STS"} & set(kernel["loop"]), kernel
+        assert not kernel["races"], "a step ends while the tensor cores still read its registers"
         assert "int4" not in kernel["case"] or not {"I2F", "I2FP"} & set(kernel["loop"]), kernel
 
 

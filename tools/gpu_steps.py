@@ -37,10 +37,12 @@ class Sizes(NamedTuple):
     huge: tuple[int, int]
     """Tokens and rows whose product needs 64-bit offsets."""
     llama: Shape
+    repeats: int
+    """Of the check of each tiling."""
 
 
-FULL = Sizes("1030x2090", (1, 50, 1100), 8192, 1, (66_000, 33_000), Shape())
-SMALL = Sizes("70x90", (3,), 128, 128, (40, 70), Shape(1, 64, 128, 4, 2, 100, 16))
+FULL = Sizes("1030x2090", (1, 50, 1100), 8192, 1, (66_000, 33_000), Shape(), 5)
+SMALL = Sizes("70x90", (3,), 128, 128, (40, 70), Shape(1, 64, 128, 4, 2, 100, 16), 0)
 
 SCHEMES = [
     ("int4/128", "float", BF16),
@@ -64,6 +66,7 @@ SCHEMES = [
 RACES = [
     *(("int4/128", "float", tokens, {"bf16": 2.8, "torch int4": 2 if tokens == 16 else 0}) for tokens in (1, 16)),
     *(("int4/128", "float", tokens, {"bf16": 0.0, "torch int4": 2.0}) for tokens in (32, 64, 128)),
+    *(("int4/128", "float", tokens, {"bf16": 0.0}) for tokens in (256, 512)),
     ("int4/128", "float", 1024, {"bf16": 0.75}),
     ("int4/32 asymmetric", "float", 1, {"bf16": 0.0}),
     ("int8", "float", 1, {"bf16": 0.0}),
@@ -170,6 +173,9 @@ def race(sizes: Sizes, scheme: str, activations: str, tokens: int, targets: dict
         tuned = ours(weight)
     expected = reference.quantized_linear(x, weight, None, format, activations)
     require(agrees(tuned, expected) and agrees(default(weight), expected), "wrong")
+    for tiling in tilings.candidates(problem):  # a race shows only when the GPU is full, and not every time
+        results = (routes.run_linear(problem, tiling, x, weight, None) for _ in range(sizes.repeats))
+        require(all(agrees(each, expected) for each in results), f"wrong with {tiling}")
     seconds, default_seconds = seconds_per_call(ours, weight), seconds_per_call(default, weight)
     ratios = {peer: _peer_seconds(peer, x) / seconds for peer in targets}
     figures = [

@@ -64,6 +64,8 @@ def _on_pairs(opcode: str, *operands: Tensor) -> Tensor:
 
 def _inline_ptx(builder: Any, text: str, constraints: str, handles: Sequence[Any], *_: Any) -> Any:
     opcode, _result, *names = re.split(r"[ ,;]+", text.rstrip(";"))
+    if opcode == "mov.b32":
+        return SimpleNamespace(get_result=lambda _: handles[0])
     registers = [torch.from_numpy(np.array(handle.data)).reshape(-1, 1) for handle in handles]
     operands: list[Any] = [registers[int(name[1:]) - 1] if name[0] == "$" else int(name, 0) for name in names]
     if re.fullmatch(r"fma\.rn\.b?f16x2|cvt\.rn\.b?f16x2\.f32", opcode):

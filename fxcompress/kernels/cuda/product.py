@@ -17,6 +17,16 @@ _CROWDED = tl.constexpr(32 * 128)
 """Sums to a warp that fill half of its registers."""
 
 
+@triton.jit
+def _awaited(sums: tl.tensor) -> tl.tensor:
+    """Reading the sums makes Triton wait for their product, and the move itself is compiled away.
+
+    On sm_90, Triton 3.6 otherwise dequantizes the next step into registers that the tensor cores are still reading
+    (its issue 9433).
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], dtype=tl.float32, is_pure=True, pack=1)
+
+
 @triton.jit(do_not_specialize=["token_count"])
 def product_kernel(
     inputs: tl.tensor,
@@ -73,7 +83,7 @@ def product_kernel(
                 codes = load_codes(weight, layout, real_rows, start, width, dtype)
                 sums = tl.dot(codes, x, sums, out_dtype=sums.dtype, max_num_imprecise_acc=width if layout.fp8 else 0)
             else:
-                sums = tl.dot(half_tile(weight, layout, real_rows, start, width, dtype), x, sums)
+                sums = _awaited(tl.dot(half_tile(weight, layout, real_rows, start, width, dtype), x, sums))
     if token_sums is not None:
         signed_zeros = zero_of(tl.load(weight + layout.grid + real_rows)) - 128
         signed_zeros = tl.where(part == 0, signed_zeros, 0)[:, None]

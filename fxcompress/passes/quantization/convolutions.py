@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 CONVOLUTIONS = aten.conv1d, aten.conv2d, aten.convolution
 
-_STAGING_COSTS = {"cpu": (2000, 25), "cuda": (0, 64)}
+_STAGING_COSTS = {"cpu": (2000, 25), "cuda": (0, 512)}
 """Of rounding a patch, and of each input in it, in multiply-adds that must be made faster to pay for that."""
 
 _PLAIN_RESULTS = aten.linear.default, kernels.quantized_linear, kernels.pruned_linear, aten.contiguous.default
