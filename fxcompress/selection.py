@@ -11,10 +11,15 @@ def anchored(name: str) -> str:
     return f"^{name}"
 
 
+def is_within(name: str, module: str) -> bool:
+    """Whether a name is the module's, or that of something in it. The model itself has the empty name."""
+    return not module or f"{name}.".startswith(f"{module}.")
+
+
 def matches(pattern: str, name: str) -> bool:
     """Whether a glob matches a run of whole dotted parts: "layer.1" is in "bert.layer.1.out", not in "layer.10"."""
     if pattern.startswith("^"):
-        return f"{name}.".startswith(f"{pattern[1:]}.")
+        return is_within(name, pattern[1:])
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fxcompress.deepspeed.config import Compression, LayerGroup, LayerReduction, SparseSettings, Technique
 from fxcompress.errors import PlanError, suggestion
-from fxcompress.selection import anchored
+from fxcompress.selection import anchored, is_within
 from fxcompress.steps import KeepLayers, Prune, Quantize, Step
 
 _LINEAR, _CONVOLUTION, _EMBEDDING = "linear", "convolution", "embedding"
@@ -47,7 +47,7 @@ def _layers(model: nn.Module, reduction: LayerReduction | None) -> Iterator[_Lay
     blocks = _blocks(model, reduction) if reduction else []
     renamed = {blocks[old]: blocks[new] for new, old in enumerate(reduction.teacher_layer if reduction else ())}
     for name, module in model.named_modules(remove_duplicate=False):
-        block = next((block for block in blocks if f"{name}.".startswith(f"{block}.")), None)
+        block = next((block for block in blocks if is_within(name, block)), None)
         if (kind := _kind_of(module)) and (block is None or block in renamed):
             own = name if block is None else renamed[block] + name.removeprefix(block)
             yield _Layer(anchored(f"{name}.weight".lstrip(".")), own, kind)

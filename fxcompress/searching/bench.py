@@ -33,6 +33,8 @@ HELD_OUT_EVERY, MOST_HELD_OUT, MOST_CALIBRATING, MOST_TIMED = 4, 32, 32, 3
 CALIBRATING_ROWS = 12_000
 """Tokens, or vectors. More would gain little, and each plan goes through them several times."""
 _TIMING_SHARE, _LONGEST_TIMING = 0.004, 4
+_TIMED_ROUNDS = 5
+"""For a time that decides something. Others get one."""
 _MEASURING_SHARE = 0.03
 """Of the time, for the float model to run on the batches that units are ranked by."""
 SMALLEST_GAIN = 0.03
@@ -124,7 +126,8 @@ class Bench:
         if not self.trials:
             self.reference = Reference(module, self.held_out)
         likeness, self._latest = self.reference.likeness(module) if self.trials else Likeness(1, 0, 0), module
-        trial = Trial(name, plan, module.report.bytes, self._seconds(module), likeness.agreement, likeness.distance)
+        seconds = self._seconds(module, _TIMED_ROUNDS if is_scored and self.aim == "latency" and self.trials else 1)
+        trial = Trial(name, plan, module.report.bytes, seconds, likeness.agreement, likeness.distance)
         if is_scored:
             score = self._score(module) if self._evaluate else likeness.agreement
             drop = (score if not self.trials or self.trials[0].score is None else self.trials[0].score) - score
@@ -152,7 +155,7 @@ class Bench:
             raise ValueError(f"`evaluate` gave {score} for the float model.")
         return score if math.isfinite(score) else -math.inf
 
-    def _seconds(self, module: CompiledModule) -> float:
+    def _seconds(self, module: CompiledModule, rounds: int) -> float:
         """It takes turns with an earlier module, so that a change in the machine's load cancels out."""
         earlier = [at for at in (1, 0) if at in self.modules][:1]
 
@@ -161,7 +164,7 @@ class Bench:
             return lambda: [one() for one in runs]
 
         modules = [module, *(self.modules[at] for at in earlier)]
-        own, *others = latencies(list(map(run, modules)), self._timing, rounds=3, warm_ups=1)
+        own, *others = latencies(list(map(run, modules)), self._timing, rounds=rounds, warm_ups=1)
         return own / others[0] * self.trials[earlier[0]].seconds if earlier else own / len(self.timed)
 
     def cost(self, trial: Trial) -> float:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from fxcompress.plan import Plan
 from fxcompress.searching.costs import Costs
+from fxcompress.selection import is_within
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention, Step
 
 Aim = Literal["latency", "size"]
@@ -44,10 +45,6 @@ class Dial:
 
 
 Setting = Mapping[Dial, Level]
-
-
-def is_within(name: str, module: str) -> bool:
-    return not module or f"{name}.".startswith(f"{module}.")
 
 
 def _everywhere(step: AnyStep) -> AnyStep:

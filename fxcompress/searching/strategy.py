@@ -30,6 +30,8 @@ _SURVEY_TRIALS = 4
 _PROBING_SHARE = 0.5
 _PROBED_SAVING = 0.2
 _MOST_TRIES = 6
+_TELLING_DROP = 0.4
+"""As a share of the budget."""
 _MENDED = 1.5
 """The factor by which some minutes of distillation are expected to lower the harm of pruning."""
 
@@ -48,14 +50,15 @@ class Bracket(NamedTuple):
     within: int
     beyond: int
     harm: float | None
-    """At which the score is expected to reach the budget, if both have been scored."""
+    """At which the score is expected to reach the budget, if the scores so far tell."""
 
     def next_rung(self, points: Sequence[Point]) -> int:
         span = self.beyond - self.within
         if self.harm is None:
             # Far down the ladder nearly every plan fails, so the first tries stay near the top.
             return self.within + max(span // (3 if self.beyond == len(points) else 2), 1)
-        least = max(span // 4, 1)  # a noisy score must not keep a try from narrowing the bracket
+        # A noisy score must not keep a try from narrowing the bracket.
+        least = 1 if self.beyond == len(points) else max(span // 8, 1)
         expected = bisect.bisect([each.harm for each in points], self.harm) - 1
         return min(max(expected, self.within + least), self.beyond - least)
 
@@ -169,9 +172,16 @@ class Search:
         beyond = min((at for at in trials if at > within), default=len(points))
         losses = [(each.drop or 0) + each.margin for each in map(trials.get, (within, beyond)) if each]
         if len(losses) < 2 or not losses[0] < losses[1] < math.inf:
-            return Bracket(within, beyond, None)
+            return Bracket(within, beyond, self._extrapolated(trials[0]) if beyond == len(points) else None)
         share, low = max(self._bench.max_drop - losses[0], 0) / (losses[1] - losses[0]), points[within].harm
         return Bracket(within, beyond, low + (points[beyond].harm - low) * share)
+
+    def _extrapolated(self, base: Trial | None) -> float | None:
+        """From the largest drop so far, unless that is too small to tell from noise."""
+        worst = max((each for each in self._bench.trials if each.drop is not None), key=lambda each: each.drop or 0)
+        if base is None or not worst.drop or not self._bench.max_drop * _TELLING_DROP < worst.drop < math.inf:
+            return None
+        return max(worst.distance * (self._bench.max_drop - worst.margin) / worst.drop - base.distance, 0)
 
     def _descend(self, base: Trial) -> _Reach:
         points, plans = self._ladder(self._scales), {0: base.plan}

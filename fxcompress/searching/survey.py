@@ -28,8 +28,8 @@ from fxcompress.passes.quantization.candidates import Candidate
 from fxcompress.passes.quantization.quantizer import layer_name
 from fxcompress.plan import PRESETS
 from fxcompress.searching.costs import Costs, Item
-from fxcompress.searching.dials import BITS, LAYERS, LAYOUTS, WIDEST, Aim, Dial, Level, is_within
-from fxcompress.selection import anchored
+from fxcompress.searching.dials import BITS, LAYERS, LAYOUTS, WIDEST, Aim, Dial, Level
+from fxcompress.selection import anchored, is_within
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention
 
 SURVEYED = PRESETS["int4"]
@@ -141,10 +141,10 @@ class Surveyor(Compiler):
         for stack, blocks in self._blocks.items():
             busiest = max(blocks, key=lambda block: math.inf if (change := blocks[block]) is None else change)
             for at, (block, change) in enumerate(blocks.items()):
-                kept, include = tuple(each for each in range(len(blocks)) if each != at), anchored(stack)
+                kept = tuple(each for each in range(len(blocks)) if each != at)
                 levels = []
                 if change is not None and block != busiest:
-                    step = KeepLayers(layers=kept, include=(include if stack else "*",))
+                    step = KeepLayers(layers=kept, include=(anchored(stack),))
                     levels.append(Level(step, 0, change, {item: 0 for item in costs if is_within(item.name, block)}))
                 yield Dial(LAYERS, block, 1, levels)
 
@@ -175,8 +175,6 @@ def layout_dials(costs: Costs, probed_costs: Costs) -> Iterator[Dial]:
         saved, levels = 1 - probed_costs[item] / costs[item], []
         for mass in _MASSES:
             lost = (1 - mass) / (1 - (PROBED_LAYOUT.mass or 0))
-            step = PROBED_LAYOUT.model_copy(
-                update={"mass": mass, "include": (anchored(item.name) if item.name else "*",)}
-            )
+            step = PROBED_LAYOUT.model_copy(update={"mass": mass, "include": (anchored(item.name),)})
             levels.append(Level(step, mass, lost**2, {item: max(1 - saved * lost**0.25, (1 - saved) / 2)}))
         yield Dial(LAYOUTS, item.name, 1, levels)

@@ -1,6 +1,6 @@
 """Graphs that can be trained: their tensors, and their compressed layers, come from the context of each call."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +23,13 @@ from fxcompress.module import MOST_GRAPHS
 from fxcompress.passes.attention.sites import PRODUCTS
 from fxcompress.passes.quantization.convolutions import window_of
 from fxcompress.training.layers import CompressedLayer, Fetch
+from fxcompress.training.marks import Marker
 from fxcompress.training.planning import Planner
 from fxcompress.training.schedules import Moment
 
 aten = torch.ops.aten
 
-Marker = Callable[[Captured], Mapping[Any, Node]]
+
 """Finds the values that a graph is to return beside its results, by any names."""
 
 

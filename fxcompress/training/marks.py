@@ -17,6 +17,7 @@ from fxcompress.graph.nodes import ancestors, arguments, changes_after, fake, mo
 from fxcompress.graph.padding import common_start
 from fxcompress.passes.attention.sites import PRODUCTS, SOFTMAXES, is_attention
 from fxcompress.report import Pruned
+from fxcompress.selection import is_within
 
 aten = torch.ops.aten
 
@@ -75,7 +76,7 @@ class Marker:
     def _blocks(self, graph: Graph) -> Iterator[tuple[Mark, Node]]:
         outer: list[str] = []
         for stack, blocks in self.stacks.items():
-            found = {} if any(stack.startswith(f"{each}.".lstrip(".")) for each in outer) else runs(graph, blocks)
+            found = {} if any(is_within(stack, each) for each in outer) else runs(graph, blocks)
             outer += [stack] * bool(found)
             found = {block: calls for block, calls in found.items() if any(map(_exit, calls))}
             for number, run in enumerate(next(iter(found.values()), ())):

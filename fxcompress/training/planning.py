@@ -33,6 +33,7 @@ from fxcompress.passes.pruning.sites import Site
 from fxcompress.passes.pruning.sparse import Thinner
 from fxcompress.passes.pruning.structured import flow_of
 from fxcompress.passes.quantization.batch_norm import Norm, norm_rule
+from fxcompress.passes.quantization.kept import require_a_zero
 from fxcompress.plan import Plan
 from fxcompress.report import Pruned
 from fxcompress.steps import KeepLayers, Prune, Quantize, Step
@@ -179,8 +180,8 @@ class Planner(Compiler):
             finest = max(formats[view.key], key=lambda each: (not each.quantized, bool(each.group)))
             layer = techniques.layers[view]
             layer.rounding = techniques.add_rounding(view.key, Rounding(step, finest, name))
-            if layer.mask and packed.format.binary:
-                raise PlanError(f"{name!r} has sparse weights, and binary ones have no zero. Make them ternary.")
+            if layer.mask:
+                require_a_zero(packed.format.bits, repr(name))
             del self._constants.tensors[packed.key]
 
         def note_norm(_: Node, weight: Constant, __: Constant | None, norm: Norm) -> Skip:

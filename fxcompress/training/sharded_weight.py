@@ -12,6 +12,7 @@ from fxcompress.formats.packing import pack, unpack
 from fxcompress.formats.pruned import FLOAT, compress, format_for, to_panels
 from fxcompress.formats.quantized import ActivationFormat, QuantizedWeight
 from fxcompress.passes.pruning.sparse import own_quota
+from fxcompress.passes.quantization.kept import require_a_zero
 from fxcompress.plan import Plan
 from fxcompress.steps import Prune, Quantize
 from fxcompress.training.masks import GradualMask, LearnedMask, Mask, thinned
@@ -76,8 +77,8 @@ class ShardCompression(nn.Module):
         self._shape = (rows, columns * shards.ranks) if shards.axis else (rows * shards.ranks, columns)
         self.rounding = quantize and self._rounding(training_form(quantize), weight)
         self.mask = prune and self._mask(prune, weight)
-        if prune and quantize and quantize.bits == 1:
-            raise PlanError("Sparse weights cannot be binary, since those have no zero. Make them ternary.")
+        if prune and quantize:
+            require_a_zero(quantize.bits, "A parallel layer")
 
     def _require_whole_groups(self, group: int | None, width: int, what: str) -> None:
         if group and self._shards.ranks > 1 and width % group:

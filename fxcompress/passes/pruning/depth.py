@@ -20,7 +20,7 @@ from fxcompress.graph.editing import Editor
 from fxcompress.graph.nodes import attributes
 from fxcompress.passes.ledger import Ledger, only_step
 from fxcompress.report import Pruned
-from fxcompress.selection import require_matches
+from fxcompress.selection import is_within, require_matches
 from fxcompress.steps import KeepLayers
 
 
@@ -55,7 +55,7 @@ class Dropper:
         """The outermost stacks that have a block to spare, with the calls of each block."""
         found: dict[str, dict[str, list[Run]]] = {}
         for name, blocks in self._stacks.items():
-            if not any(name.startswith(f"{outer}.".lstrip(".")) for outer in found):
+            if not any(is_within(name, outer) for outer in found):
                 by_graph = [runs(graph.module.graph, blocks) for graph in graphs]
                 calls = {block: [run for each in by_graph for run in each[block]] for block in blocks}
                 if not all(map(_obstacle, calls.values())):

@@ -18,6 +18,11 @@ from fxcompress.kernels.pruned_costs import beats_dense_integers
 from fxcompress.passes.ledger import Thinning
 
 
+def require_a_zero(bits: int, layer: str) -> None:
+    if bits == 1:
+        raise PlanError(f"{layer} has sparse weights, and binary ones have no zero. Make them ternary.")
+
+
 @dataclass(frozen=True)
 class Kept:
     """Where the values of a pruned linear op are."""
@@ -48,8 +53,7 @@ class Kept:
         """None if the weight is better off dense."""
         sparse, device, must = self.format, panels.device, thinning.must_stay_compressed
         format = replace(dense, columns=sparse.slots)
-        if dense.binary:
-            raise PlanError(f"{name!r} has sparse weights, and binary ones have no zero. Make them ternary.")
+        require_a_zero(dense.bits, repr(name))
         # A direct grid's groups are runs of the dense columns.
         has_kernel = format.bits >= NARROWEST_VALUES and not (recipe.is_static or (recipe.direct and dense.groups > 1))
         ladder = activation_formats(sparse, format) if has_kernel else []

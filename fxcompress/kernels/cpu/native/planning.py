@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxcompress.formats.quantized import round_up
 from fxcompress.kernels.cpu.jit import Kernel
+from fxcompress.kernels.cpu.native.runner import MOST_ARGUMENTS
 
 ARENA = 1
 """The slot of the arena's address. Slot 0 holds zero."""
@@ -117,6 +118,7 @@ class Schedule:
         first = (prelude.kernel.address, len(arguments) + 1) if prelude else (0, 0)
         if prelude:
             arguments, scratch_bytes = [*arguments, 0, *prelude.arguments], max(scratch_bytes, prelude.scratch_bytes)
+        assert len(arguments) < MOST_ARGUMENTS, "the runner keeps them on its stack"
         used = [each.memory for each in arguments if isinstance(each, Buffer)]
         phase = max(0, self._last_phase - _MOST_HOISTED, *(memory.written + 1 for memory in used))
         for memory in used:

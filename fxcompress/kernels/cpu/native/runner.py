@@ -20,7 +20,7 @@ HEADER = ("kernel", "first", "end", "phase", "count", "prelude", "prelude_at", "
 """Its tickets, the first ticket of its phase, its arguments, a kernel that each task runs first with the
 arguments from `prelude_at` on, and where each task will start to read from memory."""
 
-MOST_ARGUMENTS = 128
+MOST_ARGUMENTS = 256
 _ARGUMENTS = ("table", "tickets", "counters", "scratch", "scratch_bytes", "give_way")
 _Counters = ctypes.c_int64 * 32
 _FINISHED = 16
