@@ -96,5 +96,5 @@ def name_of(setting: Setting, dials: Sequence[Dial]) -> str:
         return sum(amounts) / sum(each.size for each in own) if own else unturned
 
     turned = dict.fromkeys(each.technique for each in dials if each in setting and each.technique != BITS)
-    shares = (f"{mean(technique, 1):.0%} of the {technique}" for technique in turned)
+    shares = (f"{min(mean(technique, 1), 0.99):.0%} of the {technique}" for technique in turned)
     return ", ".join([f"{round(mean(BITS, 8), 2):g} bits", *shares])
