@@ -1,3 +1,5 @@
+import os
+
 import onnx
 import pytest
 import torch
@@ -85,6 +87,15 @@ def test_a_disagreement_fails_and_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ExportError, match="disagrees with the module: 'output' differs"):
         fxcompress.export_onnx(fxcompress.compile(mlp(), "int8", example_inputs=torch.randn(2, 64)), path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_folder_or_a_pipe_is_refused_and_stays(tmp_path):
+    small = fxcompress.compile(mlp(), "int8", example_inputs=torch.randn(2, 64))
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for path, cause in ((tmp_path, "is a folder"), (pipe, "is a device or a pipe")):
+        with pytest.raises(ExportError, match=cause):
+            fxcompress.export_onnx(small, path)
+    assert [each.is_fifo() for each in tmp_path.iterdir()] == [True]
 
 
 def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):

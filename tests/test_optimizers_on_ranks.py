@@ -4,149 +4,25 @@ import copy
 import datetime
 import functools
 import gc
-import io
-import itertools
-import json
 import os
 import time
-from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import mlp, shared_file
-from onebit_models import AllReduce, Given, all_equal, drawn, shared_adam, take_step, weights
-from processes import in_processes, started
+from helpers import mlp
+from onebit_models import Given, all_equal, drawn, shared_adam, take_step, weights
+from onebit_ranks import SHAPES, STEPS, assert_the_ranks_agree, built, first_ranks, local, on_ranks, train
+from processes import started
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fxcompress
-from fxcompress import LoadError, SkippedStepWarning
-from fxcompress.optim import OnebitAdam, OnebitLamb, ZeroOneAdam, from_config
-from fxcompress.optim.exchange import Exchange
-from fxcompress.optim.layout import Layout
-from fxcompress.optim.workers import Workers
+from fxcompress import SkippedStepWarning
+from fxcompress.optim import OnebitAdam, OnebitLamb, ZeroOneAdam
 
-SHAPES = [(9, 7), (130, 130), (5,), ()]
-KINDS = {
-    OnebitAdam: {"freeze_step": 5},
-    OnebitLamb: {"freeze_step": 5},
-    ZeroOneAdam: {"var_freeze_step": 6, "var_update_scaler": 2, "local_step_scaler": 2, "local_step_clipper": 4},
-}
 TIME_OUT = datetime.timedelta(seconds=3)
-STEPS = 16
-"""0/1 Adam's ranks are then apart."""
-
-
-def on_ranks(count=2, each_kind=False):
-    """Makes a test of a function that every rank runs. Its assertions count on all of them."""
-
-    def decorate(work):
-        globals()[f"_{work.__name__}"], work.__qualname__ = work, f"_{work.__name__}"  # so that pickle finds it
-
-        def test(tmp_path, kind):
-            in_processes(functools.partial(work, kind=kind) if each_kind else work, count, tmp_path, seconds=60)
-
-        return pytest.mark.parametrize("kind", KINDS if each_kind else [None])(test)
-
-    return decorate
-
-
-def built(kind, values=None, groups=None, ddp=None, **options):
-    model = DistributedDataParallel(Given(values or drawn(SHAPES, 0)), **ddp or {})
-    parameters = groups(*model.parameters()) if groups else model.parameters()
-    return model, kind(parameters, **{"lr": 0.01, "weight_decay": 0.1} | KINDS[kind] | options).attach(model)
-
-
-def local(step, shapes=SHAPES, rank=None):
-    return drawn(shapes, 1000 * (dist.get_rank() if rank is None else rank) + step + 1)
-
-
-def train(model, optimizer, steps, gradients=local):
-    for step in steps:
-        take_step(model, optimizer, gradients(step))
-    return weights(model)
-
-
-def assert_the_ranks_agree(model, optimizer):
-    optimizer.synchronize()
-    flat = torch.cat([each.flatten() for each in weights(model)])
-    everyones = Workers(dist.group.WORLD).gathered(flat)
-    assert flat.isfinite().all()
-    assert (everyones == flat).all()
-
-
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def first_ranks(count):
-    """A group, or None on the other ranks."""
-    group = dist.new_group(range(count))
-    return group if dist.get_rank() < count else None
-
-
-def all_reduced(group, inputs):
-    """After each call: the result, and this rank's errors as a worker and as a server."""
-    size, workers = len(inputs[0]), Workers(group)
-    exchange = Exchange(Layout([size], [1], workers.count, True), [size], torch.device("cpu"), workers)
-    buffers = exchange.new_buffers()
-
-    def decoded(lines):
-        signs = torch.from_numpy(np.unpackbits(lines[:, 4:].numpy(), axis=1)) * 2.0 - 1
-        return (signs[:, : len(buffers["server_values"])] * lines.view(torch.float32)[:, :1]).flatten()
-
-    for each in inputs:
-        x = each.clone()
-        exchange.all_reduce(buffers, _read_x, (), {"x": exchange.rows.arrays([x])}, np.array([True]))
-        assert torch.equal(x, each)
-        worker_error = buffers["worker_values"] - decoded(buffers["worker_message"])
-        yield (
-            decoded(buffers["result"])[:size],
-            worker_error,
-            buffers["server_values"] - decoded(buffers["server_message"][None]),
-        )
-
-
-def _read_x(at):
-    return at.x
-
-
-def _check_the_reference(rank, reference):
-    close = functools.partial(np.testing.assert_allclose, atol=1e-5, rtol=0)
-    for case in reference["allreduce"]:
-        if group := first_ranks(case["world_size"]):
-            results = all_reduced(group, [torch.tensor(call["inputs"][rank]) for call in case["calls"]])
-            for call, (output, worker_error, server_error) in zip(case["calls"], results, strict=True):
-                close(output, call["output"])
-                close(worker_error, call["worker_error"][rank])
-                close(server_error, call["server_error"][rank])
-    for run in reference["trajectories"]:
-        if group := first_ranks(run["world_size"]):
-            model = DistributedDataParallel(Given(run["initial"]), process_group=group)
-            run["optimizer"]["params"] |= {"bias_correction": False, "bucketing": "deepspeed"}
-            optimizer = from_config(run["optimizer"], model)
-            for step in run["steps"]:
-                assert optimizer.wants_local_gradients() != step["dense_allreduce"]
-                take_step(model, optimizer, step["grads"][rank])
-                for found, expected in zip(weights(model), step["params"][rank], strict=True):
-                    close(found, expected)
-    return len(reference["allreduce"]), len(reference["trajectories"])
-
-
-def test_deepspeeds_results(tmp_path):
-    reference = json.loads(shared_file("reference/onebit.json").read_text())
-    assert in_processes(functools.partial(_check_the_reference, reference=reference), 4, tmp_path) == [(4, 8)] * 4
-
-
-@on_ranks(3)
-def test_the_all_reduce_on_several_pieces(rank):
-    inputs, reference = torch.stack(drawn([(3, 200_001)] * 2, 0)), AllReduce()
-    for each, (output, *_) in zip(inputs, all_reduced(dist.group.WORLD, inputs[:, rank]), strict=True):
-        assert torch.isclose(output, reference(each), atol=1e-5).float().mean() > 0.9999
 
 
 @on_ranks(3)
@@ -182,57 +58,6 @@ def test_it_learns_and_after_the_warm_up_sends_a_bit_for_each_weight(rank, kind)
     assert 1 < sum(sent) / (1.5 * sum(each.numel() for each in model.parameters()) / 8) < 1.05
     assert losses[-1] < losses[30] / 3
     assert_the_ranks_agree(model, optimizer)
-
-
-@on_ranks(each_kind=True)
-def test_a_resumed_run_equals_an_unbroken_one(rank, kind):
-    """The gradients depend on the weights, which differ between the ranks of 0/1 Adam."""
-
-    def train(model, optimizer, steps):
-        for step in steps:
-            model(local(step)).sin().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return weights(model)
-
-    for bucketing, dtype in (("shared", torch.float32), ("deepspeed", torch.bfloat16)):
-        make = functools.partial(built, kind, [each.to(dtype) for each in drawn(SHAPES, 0)], bucketing=bucketing)
-        expected, (model, optimizer) = train(*make(), range(STEPS + 3)), make()
-        for step, following in itertools.pairwise([0, 3, 4, 5, 8, 9, 13, 14, STEPS]):
-            if step % 2:
-                optimizer.consolidate_state_dict()
-            saved = [through_a_file((model.state_dict(), optimizer.state_dict()))]
-            own = saved[0][1]
-            dist.broadcast_object_list(saved, 0)
-            other, resumed = make()
-            resumed = kind(other.parameters()) if step % 3 else resumed
-            resumed.load_state_dict(saved[0][1] if step % 2 else own)
-            resumed.attach(other)
-            other.load_state_dict(saved[0][0])
-            assert all_equal(train(other, resumed, range(step, STEPS + 3)), expected), step
-            train(model, optimizer, range(step, following))
-        assert all_equal(train(model, optimizer, range(STEPS, STEPS + 3)), expected)
-
-
-@on_ranks(3, each_kind=True)
-def test_a_state_without_this_ranks_errors_loads_only_on_request(rank, kind):
-    train(*(pair := built(kind)), range(STEPS))
-    saved = [pair[1].state_dict()]
-    dist.broadcast_object_list(saved, 0)
-    model, optimizer = built(kind, weights(pair[0]))
-    if rank:
-        with pytest.raises(LoadError, match=f"lacks the errors of rank {rank}.*consolidate_state_dict"):
-            optimizer.load_state_dict(saved[0])
-    optimizer.load_state_dict(saved[0], exact=False)
-    train(model, optimizer, range(3))
-    assert_the_ranks_agree(model, optimizer)
-    if group := first_ranks(2):
-        model, optimizer = built(kind, ddp={"process_group": group})
-        with pytest.raises(LoadError, match="saved by 3 ranks, and there are 2"):
-            optimizer.load_state_dict(saved[0])
-        optimizer.load_state_dict(saved[0], exact=False)
-        assert torch.equal(optimizer.state_dict()["state"][1]["exp_avg_sq"], saved[0]["state"][1]["exp_avg_sq"])
-        assert all(each.isfinite().all() for each in train(model, optimizer, range(3)))
 
 
 @on_ranks(each_kind=True)
@@ -409,17 +234,6 @@ def test_a_dropped_optimizer_counts_on_all_ranks_until_another_takes_its_place(r
     model(local(0)).backward()
     torch.testing.assert_close(model.module.values[0].grad, (local(0, rank=0)[0] + local(0, rank=1)[0]) / 2)
     assert_the_ranks_agree(model, fresh)
-
-
-@on_ranks(each_kind=True)
-def test_states_of_the_first_version_resume(rank, kind):
-    start, state, expected = torch.load(Path(__file__).parent / "saved/optimizers-1.pt")[kind.__name__]
-    model, optimizer = built(kind, start)
-    optimizer.load_state_dict(state)
-    shapes = [each.shape for each in start]
-    train(model, optimizer, range(3), lambda step: local(step, shapes))
-    optimizer.synchronize()
-    torch.testing.assert_close(weights(model), expected)
 
 
 @on_ranks()
