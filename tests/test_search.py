@@ -11,6 +11,7 @@ import torch
 from helpers import Function, full_disk, mlp, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_models import prompts, tiny
 from torch import nn
 
 import fxcompress
@@ -21,7 +22,7 @@ from fxcompress.searching import bench, mending, strategy
 from fxcompress.searching.costs import Item
 from fxcompress.searching.dials import Dial, Level, name_of, plan_of
 from fxcompress.searching.ladder import ladder
-from fxcompress.searching.survey import layout_dials
+from fxcompress.searching.survey import SURVEYED, layout_dials
 from fxcompress.searching.trials import Trial, with_margins
 
 NAME = "<script>alert('&')</script>"
@@ -190,7 +191,7 @@ def test_the_survey_tells_the_layers_apart(surveyed):
     assert first["0.linear1"] < first["1.linear1"] < first["2.linear1"] / 100
     widths = {each.name: each.levels for each in dials if each.technique == "bits"}
     assert widths["1.linear2"][0].harm < widths["2.linear2"][0].harm / 100
-    assert all(levels[0].harm < levels[3].harm < levels[-1].harm for levels in widths.values())
+    assert all(levels[0].harm < levels[5].harm < levels[-1].harm for levels in widths.values())
 
 
 def test_a_setting_becomes_a_plan_that_does_just_that_without_measuring_again(surveyed, tmp_path):
@@ -201,7 +202,7 @@ def test_a_setting_becomes_a_plan_that_does_just_that_without_measuring_again(su
         ("neurons", "1.linear1"): 3,
         ("neurons", "0.linear1"): 11,
         ("heads", "2.self_attn.in_proj_weight"): 0,
-        ("bits", "2.linear1"): 4,
+        ("bits", "2.linear1"): 6,
     }
     setting = {by_name[key]: by_name[key].levels[at] for key, at in turns.items()}
     attention = Item("0.self_attn", "attention")
@@ -219,10 +220,23 @@ def test_a_setting_becomes_a_plan_that_does_just_that_without_measuring_again(su
     assert [each.name for each in report.attention if each.layout] == ["0.self_attn"]
 
 
+@pytest.mark.slow
+def test_for_size_every_layer_is_rotated_whatever_its_bits():
+    model, data = tiny("llama"), [prompts(12, 12) for _ in range(4)]
+    work = bench.Bench(model, data, None, 1, "size", 1e-3)
+    work.compile("float", Plan())
+    _, surveyor = work.survey()
+    first, *_ = dials = surveyor.dials(work.latest_costs(), {})
+    work.compile("", plan := plan_of({first: first.levels[4]}, dials))
+    assert {(step.bits, step.rotate) for step in plan.steps} == {(4, True), (8, True)}
+    layers = [each for each in work.modules[2].report.layers if each.name.endswith("proj")]
+    assert {"rotated" in each.methods for each in layers} == {True}
+
+
 def test_distillation_mends_pruning_and_keeps_the_calibrated_formats(surveyed):
     work, plan = (
         surveyed[0],
-        Plan(Prune(unit="neurons", keep=0.25, refit=False, budget="global"), *PRESETS["int4"].steps),
+        Plan(Prune(unit="neurons", keep=0.25, refit=False, budget="global"), *SURVEYED["size"].steps),
     )
     cut = work.compile("", plan)
     with mock.patch.object(mending, "_MOST_EPOCHS", 4):

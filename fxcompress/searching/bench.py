@@ -105,9 +105,9 @@ class Bench:
         count = max(len(self._calibration), int(self._measuring / self.trials[0].seconds))
         bind = surveyor.source.parameters.bind_batch
         surveyor.measure_units(bind(self._training[0]), map(bind, self._training[:count]))
-        module = module_from(surveyor, SURVEYED, None, self._calibration)
+        module = module_from(surveyor, SURVEYED[self.aim], None, self._calibration)
         self._measured, surveyor.measured = surveyor.measured, None
-        return self._measure("4 bits", SURVEYED, module, listings), surveyor
+        return self._measure("4 bits", SURVEYED[self.aim], module, listings), surveyor
 
     def distill(self, name: str, plan: Plan, seconds: float) -> Trial:
         watch, listings = self._watcher()

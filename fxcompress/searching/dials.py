@@ -40,8 +40,8 @@ class Dial:
     """How much it counts in the technique's average."""
     levels: Sequence[Level]
     """From the mildest on."""
-    include: tuple[str, ...] = ()
-    """For bits: what selects the layer."""
+    unturned: Quantize | None = None
+    """For bits."""
 
 
 Setting = Mapping[Dial, Level]
@@ -79,7 +79,7 @@ def plan_of(setting: Setting, dials: Sequence[Dial]) -> Plan:
     dropped = [dial.name for dial in setting if dial.technique == LAYERS]
     left = [each for each in dials if each.technique == LAYERS or not any(is_within(each.name, b) for b in dropped)]
     steps = [setting[dial].step for dial in left if dial in setting]
-    steps += (WIDEST.model_copy(update={"include": d.include}) for d in left if d.include and d not in setting)
+    steps += (dial.unturned for dial in left if dial.unturned and dial not in setting)
     layouts = _merged(step for step in steps if isinstance(step, SparseAttention))
     return Plan(
         *_dropping(step for step in steps if isinstance(step, KeepLayers)),

@@ -27,6 +27,8 @@ SPARSE_FROM = 512
 _RUNGS = {"latency": SMALLEST_GAIN, "size": 0.01}
 _SURVEY_TRIALS = 4
 """About how many 8-bit trials the survey takes the time of."""
+_NARROW_TRIALS = 1.6
+"""The same for a trial with fewer bits."""
 _PROBING_SHARE = 0.5
 _PROBED_SAVING = 0.2
 _MOST_TRIES = 6
@@ -136,7 +138,7 @@ class Search:
     def _survey(self, base: Trial) -> None:
         bench, self._costs = self._bench, self._bench.latest_costs()
         if self._left < _SURVEY_TRIALS * bench.longest:
-            self._try("4 bits", SURVEYED)
+            self._try("4 bits", SURVEYED[bench.aim])
             raise _OutOfTime
         with self._step("measuring each layer"):
             trial, surveyor = bench.survey()
@@ -163,17 +165,21 @@ class Search:
                 self._scale(LAYOUTS, base, trial, len(dials))
 
     def _has_time_for(self, technique: str) -> bool:
-        if not (has_time := self._left > (1 - _PROBING_SHARE) * self._seconds):
+        """For size, bits save the most, so the tries among them come before any other technique."""
+        tries = _MOST_TRIES * _NARROW_TRIALS * self._bench.longest * (self._bench.aim == "size")
+        if not (has_time := self._left > max((1 - _PROBING_SHARE) * self._seconds, tries)):
             self.notes.append(f"There was no time to measure the {technique}.")
         return has_time
 
     def _bracket(self, points: Sequence[Point], trials: Mapping[int, Trial | None]) -> Bracket:
         within = max((at for at in trials if self._fits(trials[at])), default=0)
         beyond = min((at for at in trials if at > within), default=len(points))
-        losses = [(each.drop or 0) + each.margin for each in map(trials.get, (within, beyond)) if each]
+        losses = [max((each.drop or 0) + each.margin, 0) for each in map(trials.get, (within, beyond)) if each]
         if len(losses) < 2 or not losses[0] < losses[1] < math.inf:
             return Bracket(within, beyond, self._extrapolated(trials[0]) if beyond == len(points) else None)
-        share, low = max(self._bench.max_drop - losses[0], 0) / (losses[1] - losses[0]), points[within].harm
+        # Losses grow faster than the expected harm, so a straight line would keep falling short.
+        near, budget, far = (math.sqrt(each) for each in (losses[0], self._bench.max_drop, losses[1]))
+        share, low = max(budget - near, 0) / (far - near), points[within].harm
         return Bracket(within, beyond, low + (points[beyond].harm - low) * share)
 
     def _extrapolated(self, base: Trial | None) -> float | None:

@@ -26,19 +26,22 @@ from fxcompress.passes.pruning.units import unit_of
 from fxcompress.passes.quantization.calibrating import weighed_errors
 from fxcompress.passes.quantization.candidates import Candidate
 from fxcompress.passes.quantization.quantizer import layer_name
-from fxcompress.plan import PRESETS
+from fxcompress.plan import Plan
 from fxcompress.searching.costs import Costs, Item
 from fxcompress.searching.dials import BITS, LAYERS, LAYOUTS, WIDEST, Aim, Dial, Level
 from fxcompress.selection import anchored, is_within
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention
 
-SURVEYED = PRESETS["int4"]
+_NARROW = Quantize(bits=4, group=32, symmetric=False)
+SURVEYED: Mapping[Aim, Plan] = {"latency": Plan(_NARROW), "size": Plan(_NARROW.model_copy(update={"rotate": True}))}
+"""A rotation costs a little time, and lets large groups do the work of small ones."""
 PROBED_LAYOUT = SparseAttention(mode="fitted", block=32, mass=0.95)
 
 _UNITS = "neurons", "channels", "heads"
 _SMALL_FORMATS = [
-    Quantize.model_validate({"bits": bits, "group": group, "symmetric": False})
-    for bits, group in ((4, 32), (4, 64), (4, 128), (3, 32), (3, 64), (3, 128), (2, 32), (2, 64))
+    _NARROW.model_copy(update={"bits": bits, "group": group})
+    for bits, groups in ((4, (32, 64, 128, 256, None)), (3, (32, 64, 128, None)), (2, (32, 64)))
+    for group in groups
 ]
 """The surveyed one first."""
 _MASSES = 0.99, 0.98, 0.95, 0.9, 0.8
@@ -52,7 +55,7 @@ class Surveyor(Compiler):
     """After `measure_units` and the first build, `dials` has the results, and `measured` serves later compiles."""
 
     def __init__(self, model: nn.Module, watch: Watcher | None, aim: Aim) -> None:
-        super().__init__(model, SURVEYED, (), None, watch, None)
+        super().__init__(model, SURVEYED[aim], (), None, watch, None)
         self._aim = aim
         self._units: list[Dial] = []
         self._blocks: dict[str, dict[str, float | None]] = {}
@@ -112,10 +115,11 @@ class Surveyor(Compiler):
         return self._constants.tensors[key].numel()
 
     def _noise(self, candidate: Candidate, step: Quantize) -> float:
-        """Of plain rounding. It carries the measured harm over to the other formats."""
+        """Of rounding to the nearest. It carries the measured harm over to the other formats."""
         rows = measured(candidate.matrix(self._constants, CPU)).float()
         rows = rows[:: math.ceil(len(rows) / _SAMPLED_ROWS)]
-        return float((round_to_nearest(rows, step.format_for(*rows.shape)).dequantize() - rows).square().sum())
+        rounded = round_to_nearest(rows, step.format_for(*rows.shape), search="clip")
+        return float((rounded.dequantize() - rows).square().sum())
 
     def _measure_widths(self, candidates: Sequence[Candidate], data: Calibration) -> None:
         narrow = [each for each in candidates if each.view in self._quantizer.decided and each.format.bits < 8]
@@ -130,12 +134,13 @@ class Surveyor(Compiler):
                 sum(packed_bytes(step.format_for(*shape), self.device) for shape in shapes)
                 for step in (WIDEST, *formats)
             )
-            include, item = (anchored(name),), Item(layer_name(name))
+            own_keys, item = {"include": (anchored(name),), "rotate": self._preparer.rotates}, Item(layer_name(name))
             levels = [
-                Level(step.model_copy(update={"include": include}), step.bits, harm * noise, {item: size / widest})
+                Level(step.model_copy(update=own_keys), step.bits, harm * noise, {item: size / widest})
                 for step, size, noise in zip(formats, sizes, (each / (noises[0] or 1) for each in noises), strict=True)
             ]
-            self._widths.append(Dial(BITS, item.name, sum(map(math.prod, shapes)), levels, include))
+            unturned = WIDEST.model_copy(update=own_keys)
+            self._widths.append(Dial(BITS, item.name, sum(map(math.prod, shapes)), levels, unturned))
 
     def _block_dials(self, costs: Costs) -> Iterator[Dial]:
         for stack, blocks in self._blocks.items():
@@ -152,7 +157,7 @@ class Surveyor(Compiler):
         """`costs` are those at 8 bits."""
         units = [_with_attention(each, costs) if each.technique == "heads" else each for each in self._units]
         widths = self._widths if self._aim == "size" else [_timed(d, costs, surveyed_costs) for d in self._widths]
-        return [*widths, *self._block_dials(costs), *units]
+        return [*widths, *units, *self._block_dials(costs)]
 
 
 def _timed(dial: Dial, before: Costs, after: Costs) -> Dial:

@@ -22,6 +22,10 @@ class Preparer:
         self._rotator = Rotator(ledger, selects(lambda step: step.rotate))
         self._is_to_rotate = any(step.rotate for step in quantizer.steps)
 
+    @property
+    def rotates(self) -> bool:
+        return bool(self._rotator.turns)
+
     def apply(self, modules: Sequence[GraphModule]) -> list[str]:
         """The first graphs decide the rotations. Returns what the report should say."""
         decides, self._is_to_rotate = self._is_to_rotate, False
@@ -30,5 +34,5 @@ class Preparer:
         for module in modules if self._quantizer.steps else ():
             rewrite(module, [self._fold_batch_norm], self._quantizer.constants)
             self._rotator.apply(module)
-        is_idle = decides and not self._rotator.turns
+        is_idle = decides and not self.rotates
         return ["rotate changed nothing: no rotation of these layers is exact without many more ops"] * is_idle
