@@ -26,7 +26,8 @@ FLOAT_PERPLEXITY = {SMOLLM2: 16.55, GPT2: 30.63}
 
 def load_model(name, dtype=torch.float32):
     [architecture] = transformers.AutoConfig.from_pretrained(name).architectures
-    return getattr(transformers, architecture).from_pretrained(name, dtype=dtype)
+    model = getattr(transformers, architecture).from_pretrained(name, dtype=dtype)
+    return model.base_model if name == MPNET else model  # its config names a head that it has no weights for
 
 
 def load_tokenizer(name):

@@ -12,7 +12,7 @@ from helpers import TinyLanguageModel, slow, tokens
 import fxcompress
 from fxcompress.cli.agreement import agreement
 from fxcompress.cli.main import main
-from fxcompress.cli.subjects import SENTENCES
+from fxcompress.cli.subjects import SENTENCES, ModelError, find_subject
 
 FACTORY = "test_cli:tiny"
 
@@ -43,6 +43,22 @@ def test_compress_then_bench_and_export_the_saved_folder(run, tmp_path):
 def test_a_result_without_floats_is_compared_too():
     classes = torch.tensor([3, 4])
     assert agreement(classes, classes, ()) == "the result within 0.0%"
+
+
+def test_no_weight_is_made_up(tmp_path, capsys):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes))
+
+    def loaded_without(part):
+        model.save_pretrained(
+            tmp_path, state_dict={key: each for key, each in model.state_dict().items() if part not in key}
+        )
+        return find_subject(str(tmp_path), None, None, fxcompress.Plan()).model
+
+    torch.testing.assert_close(loaded_without("classifier").state_dict(), model.vit.state_dict())
+    assert "lacks weights: classifier.bias, classifier.weight." in capsys.readouterr().err
+    with pytest.raises(ModelError, match=r"lacks weights: vit\.embeddings\.cls_token"):
+        loaded_without("cls_token")
 
 
 def test_a_hub_model_with_calibration_text(run, tmp_path):

@@ -114,13 +114,13 @@ def _compile_or_load(
 
 
 def _speed(small: CompiledModule, subject: Subject | None, batch: Batch, seconds: float) -> str:
-    if small.device.type == "cuda":
+    if on_gpu := small.device.type == "cuda":
         small.use_cuda_graphs()
-    modules = [small] if subject is None else [small, subject.model]
-    compressed, *original = latencies([runner(module, batch, small.device) for module in modules], seconds, _console())
+    runs = [runner(module, batch, small.device) for module in ([small] if subject is None else [small, subject.model])]
+    compressed, *original = latencies(runs, seconds, _console(), rounds=3, warm_ups=1 + on_gpu)
     ours = f"{compressed * 1e3:.2f} ms"
     times = f"{original[0] * 1e3:.2f} ms -> {ours} ({original[0] / compressed:.2f}x the speed)" if original else ours
-    place = f"{torch.get_num_threads()} threads" if small.device.type == "cpu" else "the GPU as a CUDA graph"
+    place = "the GPU as a CUDA graph" if on_gpu else f"{torch.get_num_threads()} threads"
     return f"{times} on {place}, {small.report.kernels}"
 
 

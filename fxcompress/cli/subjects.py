@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,20 @@ def _from_factory(name: str) -> Subject:
     raise ModelError(f"{name} must return a pair: the model, and a batch of example inputs.")
 
 
+def _trained_model(transformers: Any, name: str, dtype: torch.dtype) -> Any:
+    """transformers fills missing weights at random. Some configs name a head that the checkpoint does not have."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    named = getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModel)
+    model, loading = named.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    if not (missing := sorted(loading["missing_keys"])):
+        return model.eval()
+    base, lack = model.base_model, f"The checkpoint lacks weights: {textwrap.shorten(', '.join(missing), 100)}"
+    if base is model or any(each.startswith(f"{model.base_model_prefix}.") for each in missing):
+        raise ValueError(f"{lack}.")
+    print(f"{lack}. Its {type(base).__name__} is used, without the head.", file=sys.stderr)
+    return base.eval()
+
+
 def _from_transformers(name: str, dtype: torch.dtype, text: Path | None, plan: Plan) -> Subject:
     try:
         import transformers
@@ -81,9 +96,7 @@ def _from_transformers(name: str, dtype: torch.dtype, text: Path | None, plan: P
     transformers.logging.set_verbosity_error()
     lines = [each.text for each in read_samples(text)] if text else None
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        architecture = getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModel)
-        model = architecture.from_pretrained(name, dtype=dtype, trust_remote_code=False).eval()
+        model = _trained_model(transformers, name, dtype)
         takes_text = model.main_input_name == "input_ids"
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False) if takes_text else None
     except (OSError, ValueError) as error:
