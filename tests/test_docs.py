@@ -5,7 +5,9 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
+import plot_headline
 import pytest
 from helpers import slow
 from ruamel.yaml import YAML
@@ -60,6 +62,12 @@ def test_links_lead_to_a_page_and_heading(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text("utf-8"))
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_plot_shows_the_table_of_the_readme():
+    texts = set(ElementTree.parse(plot_headline.PICTURE).getroot().itertext())
+    assert (ratios := plot_headline.speed_ups())
+    assert {*ratios, *(f"{each:g}x" for each in ratios.values())} <= texts, "run tools/plot_headline.py"
 
 
 def test_ci_runs_the_test_command_of_the_readme():

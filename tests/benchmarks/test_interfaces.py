@@ -65,7 +65,6 @@ def test_export(model, record, tmp_path):
 
 
 def test_distill(model, record):
-
     taken = seconds(fxcompress.training.distill, model, PLANS["pruned"], [batch(model)] * 4, progress=False)[1]
     record(f"{taken:.1f} s with 4 steps")
 
