@@ -25,7 +25,7 @@ def halves(*units):
 @pytest.mark.parametrize(
     ("name", "removed"),
     [
-        (zoo.BERT, {"heads": 72, "neurons": 18432}),
+        slow(zoo.BERT, {"heads": 72, "neurons": 18432}),
         (zoo.GPT2, {"heads": 72, "neurons": 18432}),
         slow(zoo.SMOLLM2, {"heads": 90, "neurons": 23040}),
         slow(zoo.VIT, {"heads": 72, "neurons": 18432}),
