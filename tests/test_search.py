@@ -64,6 +64,7 @@ def test_it_finds_what_is_redundant_and_holds_on_new_data(searched, tmp_path):
     assert any(isinstance(step, Prune) and step.keep <= 0.3 for step in found.plan.steps)
     assert found.best.bytes == min(each.bytes for each in found.trials if each.fits(0.002))
     assert any(not each.fits(0.002) for each in found.trials)
+    assert "keep_layers" not in repr(found)
 
     (file := tmp_path / "plan.yaml").write_text(found.plan.to_yaml())
     assert Plan.parse(file) == found.plan

@@ -60,11 +60,6 @@ class Dropper:
                 calls = {block: [run for each in by_graph for run in each[block]] for block in blocks}
                 if not all(map(_obstacle, calls.values())):
                     found[name] = calls
-        if not found:
-            raise PlanError(
-                "The plan has a keep_layers step, but this call of the model has no repeated blocks: no ModuleList or "
-                "Sequential of one class whose members each add to their input."
-            )
         return found
 
     def decide(self, data: Calibration) -> None:
@@ -74,6 +69,11 @@ class Dropper:
             self._ledger.entries += entries
             return
         found = self._find(data.graphs)
+        if not found:
+            raise PlanError(
+                "The plan has a keep_layers step, but this call of the model has no repeated blocks: no ModuleList or "
+                "Sequential of one class whose members each add to their input."
+            )
         calls = {block: each for stack in found.values() for block, each in stack.items()}
         for step in self._steps:
             require_matches(step.include, calls, "keep_layers step's include")
