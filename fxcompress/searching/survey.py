@@ -26,20 +26,20 @@ from fxcompress.passes.pruning.units import unit_of
 from fxcompress.passes.quantization.calibrating import weighed_errors
 from fxcompress.passes.quantization.candidates import Candidate
 from fxcompress.passes.quantization.quantizer import layer_name
-from fxcompress.plan import Plan
+from fxcompress.plan import PRESETS, Plan
 from fxcompress.searching.costs import Costs, Item
 from fxcompress.searching.dials import BITS, LAYERS, LAYOUTS, WIDEST, Aim, Dial, Level
 from fxcompress.selection import anchored, is_within
 from fxcompress.steps import KeepLayers, Prune, Quantize, SparseAttention
 
-_NARROW = Quantize(bits=4, group=32, symmetric=False)
+[_NARROW] = PRESETS["int4"].steps
 SURVEYED: Mapping[Aim, Plan] = {"latency": Plan(_NARROW), "size": Plan(_NARROW.model_copy(update={"rotate": True}))}
 """A rotation costs a little time, and lets large groups do the work of small ones."""
 PROBED_LAYOUT = SparseAttention(mode="fitted", block=32, mass=0.95)
 
 _UNITS = "neurons", "channels", "heads"
 _SMALL_FORMATS = [
-    _NARROW.model_copy(update={"bits": bits, "group": group})
+    Quantize.model_validate(_NARROW.model_dump() | {"bits": bits, "group": group})
     for bits, groups in ((4, (32, 64, 128, 256, None)), (3, (32, 64, 128, None)), (2, (32, 64)))
     for group in groups
 ]
